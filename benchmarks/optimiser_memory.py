@@ -9,10 +9,10 @@ from pathlib import Path
 
 import torch
 
+from vpntk_dist.common.ranks import Ranks, leave
 from vpntk_dist.embedding.feature_map import Compute
 from vpntk_dist.embedding.presets import load_preset
 from vpntk_dist.embedding.release import Release
-from vpntk_dist.ranks import Ranks, leave
 from vpntk_dist.synthesis.deepspeed_engine import DeepSpeedEngine
 from vpntk_dist.synthesis.engine import DdpEngine
 from vpntk_dist.synthesis.fit import open_feature_map, start_prompt

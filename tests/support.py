@@ -5,12 +5,12 @@ import json
 import numpy as np
 import torch
 
+from vpntk_dist.common.ranks import Ranks
+from vpntk_dist.common.tensors import read_tensors
 from vpntk_dist.embedding.feature_map import Compute, FeatureMap
 from vpntk_dist.embedding.presets import make_recipe
 from vpntk_dist.embedding.private_pass import sum_stage
 from vpntk_dist.embedding.reader import Reader
-from vpntk_dist.ranks import Ranks
-from vpntk_dist.tensors import read_tensors
 from vpntk_shards import open_shards, write_shards
 
 CLASSES = ("red", "green", "blue")

@@ -2,7 +2,7 @@ import pytest
 import scipy.linalg
 import torch
 
-from vpntk_dist import seeds
+from vpntk_dist.common import seeds
 from vpntk_dist.evaluation.metrics import classification, covered, frechet_distance
 
 

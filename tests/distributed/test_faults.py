@@ -13,13 +13,13 @@ JOB = "vpntk_dist.embedding.job"
 @pytest.mark.parametrize(
     ("rank", "place", "call", "charged", "in_all"),
     [
-        (1, "vpntk_dist.ranks:Ranks.agree", 1, 0, 1),
+        (1, "vpntk_dist.common.ranks:Ranks.agree", 1, 0, 1),
         (1, "vpntk_shards:ShardSet.read", 2, 0, 1),
         (0, "vpntk_shards:ShardSet.read", 2, 0, 1),
-        (1, "vpntk_dist.ranks:Ranks.sum", 1, 0, 1),
+        (1, "vpntk_dist.common.ranks:Ranks.sum", 1, 0, 1),
         (0, "vpntk_dist.privacy.ledger:Ledger.draw", 1, 0, 1),
         (0, f"{JOB}.add_noise", 2, 1, 2),  # Noise was drawn and lost, so the release is paid for again.
-        (1, "vpntk_dist.ranks:Ranks.sum", 2, 1, 1),
+        (1, "vpntk_dist.common.ranks:Ranks.sum", 2, 1, 1),
         (0, f"{JOB}.write_tensors", 2, 1, 2),
         (0, "vpntk_dist.embedding.release.write_json", 1, 1, 1),
     ],

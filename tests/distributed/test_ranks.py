@@ -4,7 +4,7 @@ import torch
 from distributed.workers import command, fits, on_ranks, save_sums
 from support import charges, exact_sums, flat, make_shards, weights_of
 from vpntk_dist import fit, sample
-from vpntk_dist.tensors import read_tensors
+from vpntk_dist.common.tensors import read_tensors
 
 EMBED = ("--epsilon", 1, "--size", 8, "--extractor", "none")
 

@@ -7,11 +7,12 @@ import torch
 from PIL import Image
 
 from support import SMALL, charges, exact_sums, flat, pictures
-from vpntk_dist import ShardError, UserError, embed, pack, storage
+from vpntk_dist import ShardError, UserError, embed, pack
+from vpntk_dist.checks import neighbours
+from vpntk_dist.common import storage
+from vpntk_dist.common.tensors import read_tensors
 from vpntk_dist.embedding import decoding
 from vpntk_dist.embedding.release import Release
-from vpntk_dist.privacy import neighbours
-from vpntk_dist.tensors import read_tensors
 
 
 @pytest.mark.parametrize("preset", ["paper", "features", "images"])

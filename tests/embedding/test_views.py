@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from vpntk_dist import seeds
+from vpntk_dist.common import seeds
 from vpntk_dist.embedding.recipe import ViewSpec
 from vpntk_dist.embedding.spectrum import Spectrum
 from vpntk_dist.embedding.style import Style

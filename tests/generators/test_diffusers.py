@@ -4,7 +4,7 @@ import diffusers
 import pytest
 import torch
 
-from vpntk_dist.errors import UserError
+from vpntk_dist.common.errors import UserError
 
 
 def unet(**settings):

@@ -2,7 +2,7 @@ import pytest
 import torch
 from PIL import Image
 
-from vpntk_dist.errors import UserError
+from vpntk_dist.common.errors import UserError
 
 
 def write(folder, levels):

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from vpntk_dist.errors import UserError
+from vpntk_dist.common.errors import UserError
 
 PLUGIN = """
 import torch

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from vpntk_dist.errors import UserError
+from vpntk_dist.common.errors import UserError
 from vpntk_dist.synthesis.generators import map_labels
 
 

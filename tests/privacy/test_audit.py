@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from vpntk_dist import audit
+from vpntk_dist.checks.audit import epsilon_lower_bound
 from vpntk_dist.embedding import job
 from vpntk_dist.embedding.feature_map import FeatureMap
 from vpntk_dist.embedding.reader import Reader
 from vpntk_dist.embedding.views import mean
-from vpntk_dist.privacy.audit import epsilon_lower_bound
 from vpntk_dist.privacy.calibration import Guarantee
 from vpntk_dist.privacy.noise import add_noise
 

@@ -10,11 +10,11 @@ import torch
 
 from support import CLASSES, PRESETS, SMALL, charges, exact_sums, flat, make_reader, make_shards, pictures
 from vpntk_dist import UserError, embed, fit, pack, sample
+from vpntk_dist.checks import neighbours
+from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.embedding import job, private_pass
 from vpntk_dist.embedding.release import Release
-from vpntk_dist.privacy import neighbours
 from vpntk_dist.privacy.noise import add_noise
-from vpntk_dist.ranks import Ranks
 from vpntk_shards import write_folders, write_shards
 
 

@@ -7,14 +7,15 @@ import pytest
 import torch
 
 from support import SMALL, charges, flat, sum_all_stages
-from vpntk_dist import embed, fit, inspect, sample, seeds
+from vpntk_dist import embed, fit, inspect, sample
+from vpntk_dist.common import seeds
+from vpntk_dist.common.ranks import Ranks
+from vpntk_dist.common.tensors import read_tensors
 from vpntk_dist.embedding.feature_map import Compute
 from vpntk_dist.embedding.reader import Reader
 from vpntk_dist.embedding.release import Release
-from vpntk_dist.ranks import Ranks
 from vpntk_dist.synthesis.fit import open_feature_map
 from vpntk_dist.synthesis.model import Model
-from vpntk_dist.tensors import read_tensors
 from vpntk_shards import open_shards
 
 V1 = Path(__file__).parent / "v1"

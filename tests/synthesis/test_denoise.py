@@ -1,6 +1,6 @@
 import torch
 
-from vpntk_dist import seeds
+from vpntk_dist.common import seeds
 from vpntk_dist.synthesis.denoise import clean_covariance, shrink_classes, shrink_maps
 from vpntk_kernels import unpack_outer
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from vpntk_dist import seeds
+from vpntk_dist.common import seeds
 from vpntk_dist.synthesis.objective import Objective
 from vpntk_dist.synthesis.prompts.critic import Reweighted
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager, redirect_stdout, suppress
 import vpntk_dist
 from vpntk_dist.cli.commands import SHARED_BY_RANKS, make_parser
 from vpntk_dist.cli.printing import as_text
-from vpntk_dist.errors import SharedError
+from vpntk_dist.common.errors import SharedError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -60,5 +60,5 @@ def _messages_on_stderr(is_main: bool) -> Iterator[None]:
 
 def _leave_ranks() -> None:
     """torchrun kills the other ranks when one exits with an error, so all wait until rank 0 has printed."""
-    if "vpntk_dist.ranks" in sys.modules:
-        sys.modules["vpntk_dist.ranks"].leave()
+    if "vpntk_dist.common.ranks" in sys.modules:
+        sys.modules["vpntk_dist.common.ranks"].leave()

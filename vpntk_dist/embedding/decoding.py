@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from vpntk_dist.tensors import Tensors
+from vpntk_dist.common.tensors import Tensors
 from vpntk_shards import ShardError, ShardSet, decode_square
 
 

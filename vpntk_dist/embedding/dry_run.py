@@ -6,12 +6,12 @@ from dataclasses import asdict
 
 import torch
 
+from vpntk_dist.common.storage import Json
 from vpntk_dist.embedding.feature_map import source_names
 from vpntk_dist.embedding.private_pass import unit_weights
 from vpntk_dist.embedding.reader import Reader
 from vpntk_dist.privacy.calibration import Guarantee
 from vpntk_dist.privacy.ledger import Ledger
-from vpntk_dist.storage import Json
 
 LABEL = "PRIVATE: this forecast uses exact counts and is outside the guarantee. Nothing was spent or released."
 

@@ -7,6 +7,10 @@ from pathlib import Path
 import msgspec
 import torch
 
+from vpntk_dist.common.errors import UserError
+from vpntk_dist.common.ranks import Ranks
+from vpntk_dist.common.storage import Json, digest, require_new
+from vpntk_dist.common.tensors import Tensors
 from vpntk_dist.embedding.dry_run import forecast
 from vpntk_dist.embedding.extractors import POOLED
 from vpntk_dist.embedding.feature_map import Compute, FeatureMap, source_names
@@ -15,12 +19,8 @@ from vpntk_dist.embedding.presets import make_recipe
 from vpntk_dist.embedding.private_pass import sum_stage
 from vpntk_dist.embedding.reader import Reader
 from vpntk_dist.embedding.release import Release
-from vpntk_dist.errors import UserError
 from vpntk_dist.privacy.calibration import WEAK_EPSILON, Guarantee
 from vpntk_dist.privacy.ledger import Ledger
-from vpntk_dist.ranks import Ranks
-from vpntk_dist.storage import Json, digest, require_new
-from vpntk_dist.tensors import Tensors
 from vpntk_shards import ShardSet, open_shards
 
 logger = logging.getLogger("vpntk")

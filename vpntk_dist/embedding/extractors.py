@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
+from vpntk_dist.common.errors import UserError
+from vpntk_dist.common.tensors import Tensors
 from vpntk_dist.embedding.weights import Weights
-from vpntk_dist.errors import UserError
-from vpntk_dist.tensors import Tensors
 
 POOLED = "pooled"
 STAGE = "stage"

@@ -7,15 +7,15 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from vpntk_dist import plugins
+from vpntk_dist.common import plugins
+from vpntk_dist.common.errors import UserError, require_choice
+from vpntk_dist.common.tensors import Tensors
 from vpntk_dist.embedding.extractors import POOLED, Extractor, load_extractor, reads_extractor
 from vpntk_dist.embedding.recipe import COUNT, Recipe, ViewSpec
 from vpntk_dist.embedding.spectrum import Spectrum
 from vpntk_dist.embedding.style import Style
 from vpntk_dist.embedding.views import Target, View, unit
 from vpntk_dist.embedding.weights import Weights, find_weights
-from vpntk_dist.errors import UserError, require_choice
-from vpntk_dist.tensors import Tensors
 
 PIXELS = "pixels"
 BACKENDS = ("auto", "triton", "torch")

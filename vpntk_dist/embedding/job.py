@@ -9,12 +9,12 @@ import torch
 from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
-from vpntk_dist.errors import UserError
+from vpntk_dist.common.errors import UserError
+from vpntk_dist.common.storage import write_bytes
+from vpntk_dist.common.tensors import Tensors, read_tensors, write_tensors
 from vpntk_dist.privacy.calibration import Guarantee
 from vpntk_dist.privacy.ledger import Ledger
 from vpntk_dist.privacy.noise import add_noise
-from vpntk_dist.storage import write_bytes
-from vpntk_dist.tensors import Tensors, read_tensors, write_tensors
 from vpntk_shards import ShardSet
 
 #: The decoding workers of a killed run hold its lock for a few seconds.

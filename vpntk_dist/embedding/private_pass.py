@@ -10,12 +10,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from vpntk_dist.common.errors import SharedError
+from vpntk_dist.common.ranks import Ranks
+from vpntk_dist.common.tensors import Tensors, read_tensors, write_tensors
 from vpntk_dist.embedding.feature_map import FeatureMap, source_names
 from vpntk_dist.embedding.reader import Batch, Reader
 from vpntk_dist.embedding.recipe import ViewSpec
-from vpntk_dist.errors import SharedError
-from vpntk_dist.ranks import Ranks
-from vpntk_dist.tensors import Tensors, read_tensors, write_tensors
 from vpntk_shards import plan
 
 #: How often a rank saves its partial sums.

@@ -8,11 +8,11 @@ import msgspec
 import torch
 from torch import Tensor
 
+from vpntk_dist.common.errors import require_range
+from vpntk_dist.common.storage import digest
+from vpntk_dist.common.tensors import Tensors, read_tensors, write_tensors
 from vpntk_dist.embedding.decoding import decode_blocks, default_workers
 from vpntk_dist.embedding.feature_map import FeatureMap
-from vpntk_dist.errors import require_range
-from vpntk_dist.storage import digest
-from vpntk_dist.tensors import Tensors, read_tensors, write_tensors
 from vpntk_kernels import stretch
 from vpntk_shards import ShardSet
 

@@ -8,13 +8,13 @@ import msgspec
 import torch
 from torch import Tensor
 
+from vpntk_dist.common.errors import UserError
+from vpntk_dist.common.storage import Json, new_folder, read_json, write_bytes, write_json
+from vpntk_dist.common.tensors import Tensors, read_tensors, write_tensors
 from vpntk_dist.embedding.recipe import COUNT, Recipe
-from vpntk_dist.errors import UserError
 from vpntk_dist.privacy.calibration import Guarantee
 from vpntk_dist.privacy.noise import grid_step
 from vpntk_dist.privacy.statement import STATEMENT, statement
-from vpntk_dist.storage import Json, new_folder, read_json, write_bytes, write_json
-from vpntk_dist.tensors import Tensors, read_tensors, write_tensors
 
 DESCRIPTION, TENSORS = "release.json", "release.safetensors"
 PREPROCESSING = "upright by EXIF, central square, RGB in [0, 1], bilinear to size (antialiased when reducing)"

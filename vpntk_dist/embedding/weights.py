@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
-from vpntk_dist import local_names
-from vpntk_dist.errors import UserError
-from vpntk_dist.tensors import write_tensors
+from vpntk_dist.common import local_names
+from vpntk_dist.common.errors import UserError
+from vpntk_dist.common.tensors import write_tensors
 
 LOCAL = "local"
 

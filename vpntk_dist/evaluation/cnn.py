@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vpntk_dist import seeds
-from vpntk_dist.ranks import Ranks
+from vpntk_dist.common import seeds
+from vpntk_dist.common.ranks import Ranks
 
 STEPS, BATCH = 600, 128
 #: Larger images are reduced to this side, and smaller ones enlarged to the second.

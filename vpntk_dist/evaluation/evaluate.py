@@ -8,21 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vpntk_dist.common.errors import UserError, require_choice, require_range
+from vpntk_dist.common.ranks import Ranks
+from vpntk_dist.common.storage import Json, read_json
 from vpntk_dist.embedding.recipe import ExtractorSpec
 from vpntk_dist.embedding.release import parse_description
 from vpntk_dist.embedding.views import unit
 from vpntk_dist.embedding.weights import Weights, find_weights
-from vpntk_dist.errors import UserError, require_choice, require_range
 from vpntk_dist.evaluation import cnn
 from vpntk_dist.evaluation import fidelity as closeness
 from vpntk_dist.evaluation.image_sets import load_features, load_pixels, opened
 from vpntk_dist.evaluation.linear import linear_scores
 from vpntk_dist.evaluation.metrics import classification
-from vpntk_dist.inspection import inspect
-from vpntk_dist.ranks import Ranks
-from vpntk_dist.storage import Json, read_json
 from vpntk_dist.synthesis import features_file
 from vpntk_dist.synthesis.sample import FOLDERS
+from vpntk_dist.workflows.inspection import inspect
 from vpntk_shards import ShardSet, decode_square
 
 logger = logging.getLogger("vpntk")

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from vpntk_dist import seeds
+from vpntk_dist.common import seeds
+from vpntk_dist.common.ranks import Ranks
+from vpntk_dist.common.storage import Json
 from vpntk_dist.embedding.extractors import POOLED, load_extractor
 from vpntk_dist.embedding.weights import Weights
 from vpntk_dist.evaluation.metrics import NEIGHBOURS, covered, frechet_distance
-from vpntk_dist.ranks import Ranks
-from vpntk_dist.storage import Json
 
 EXTRACTOR, SIDE = "facebook/dinov2-small", 112
 

@@ -9,13 +9,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from vpntk_dist.common.errors import UserError
+from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.embedding.extractors import POOLED
 from vpntk_dist.embedding.feature_map import PIXELS, Compute, FeatureMap
 from vpntk_dist.embedding.reader import Reader
 from vpntk_dist.embedding.recipe import ExtractorSpec, Recipe
 from vpntk_dist.embedding.weights import Weights
-from vpntk_dist.errors import UserError
-from vpntk_dist.ranks import Ranks
 from vpntk_shards import ShardSet, open_shards, pack
 
 logger = logging.getLogger("vpntk")

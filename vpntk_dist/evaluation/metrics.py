@@ -7,7 +7,7 @@ import torch
 from sklearn.metrics import roc_auc_score
 from torch import Tensor
 
-from vpntk_dist.storage import Json
+from vpntk_dist.common.storage import Json
 
 NEIGHBOURS = 3
 

@@ -9,8 +9,8 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
+from vpntk_dist.common.storage import Json, write_bytes
 from vpntk_dist.privacy.calibration import WEAK_EPSILON
-from vpntk_dist.storage import Json, write_bytes
 from vpntk_dist.synthesis import features_file
 from vpntk_dist.synthesis.model import read_description
 from vpntk_dist.synthesis.sample import FOLDERS, PREVIEW_CLASSES, sheet

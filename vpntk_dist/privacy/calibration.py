@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from scipy.special import log_ndtr
 
-from vpntk_dist.errors import UserError, require_choice
+from vpntk_dist.common.errors import UserError, require_choice
 
 #: One unit adds a vector of norm at most 1, so this is how far a neighbouring data set can move the sums.
 SENSITIVITY = {"replace": 2.0, "add-remove": 1.0}

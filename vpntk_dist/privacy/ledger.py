@@ -7,9 +7,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from vpntk_dist.errors import UserError
+from vpntk_dist.common.errors import UserError
+from vpntk_dist.common.storage import Json, read_json, write_json
 from vpntk_dist.privacy.calibration import Guarantee, check_epsilon, epsilon_for, sigma_for
-from vpntk_dist.storage import Json, read_json, write_json
 
 SCOPE = "A ledger knows only what was charged to it. Packings of the same people should share one (--ledger)."
 LOCK_SECONDS = 60

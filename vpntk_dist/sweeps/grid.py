@@ -10,8 +10,8 @@ from typing import Annotated, Any, get_type_hints
 
 import msgspec
 
-from vpntk_dist.errors import UserError
-from vpntk_dist.storage import Json
+from vpntk_dist.common.errors import UserError
+from vpntk_dist.common.storage import Json
 
 MAX_CELLS = 10_000
 _PUBLISHED = "published"

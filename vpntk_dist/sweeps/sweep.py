@@ -7,20 +7,20 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from vpntk_dist.common.errors import UserError
+from vpntk_dist.common.ranks import Ranks
+from vpntk_dist.common.storage import Json, digest, read_json, require_new, write_json
 from vpntk_dist.embedding.embed import embed
 from vpntk_dist.embedding.presets import load_preset
-from vpntk_dist.errors import UserError
 from vpntk_dist.evaluation.evaluate import evaluate
-from vpntk_dist.packing import pack
 from vpntk_dist.privacy.calibration import Guarantee, epsilon_for
-from vpntk_dist.ranks import Ranks
-from vpntk_dist.stages import absolute, by_stage, check_options, check_sources, decisive, find_test, is_packed
-from vpntk_dist.storage import Json, digest, read_json, require_new, write_json
 from vpntk_dist.sweeps.grid import read_grid
 from vpntk_dist.sweeps.tables import summarise, write_tables
 from vpntk_dist.synthesis.fit import fit
 from vpntk_dist.synthesis.prompts import load_prompt
 from vpntk_dist.synthesis.sample import sample
+from vpntk_dist.workflows.chain import absolute, by_stage, check_options, check_sources, decisive, find_test, is_packed
+from vpntk_dist.workflows.packing import pack
 
 logger = logging.getLogger("vpntk")
 _RECORD = "private/sweep.json"

@@ -10,7 +10,7 @@ from statistics import fmean, stdev
 from matplotlib.figure import Figure
 from tabulate import tabulate
 
-from vpntk_dist.storage import Json, write_bytes
+from vpntk_dist.common.storage import Json, write_bytes
 from vpntk_dist.sweeps.grid import Cell
 
 NOT_RUN = "not run"

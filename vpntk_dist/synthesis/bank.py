@@ -8,13 +8,13 @@ import msgspec
 import torch
 from torch import Tensor
 
-from vpntk_dist import seeds
+from vpntk_dist.common import seeds
+from vpntk_dist.common.storage import digest
+from vpntk_dist.common.tensors import read_tensors, write_tensors
 from vpntk_dist.embedding.extractors import POOLED, resize
 from vpntk_dist.embedding.reader import default_batch_size
-from vpntk_dist.storage import digest
 from vpntk_dist.synthesis.generators import load_generator, map_labels
 from vpntk_dist.synthesis.prompts import Context
-from vpntk_dist.tensors import read_tensors, write_tensors
 
 DEFAULT_GENERATOR = "procedural"
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import torch
 
+from vpntk_dist.common.tensors import prefixed, read_tensors, under, write_tensors
 from vpntk_dist.synthesis.training import Trainer
-from vpntk_dist.tensors import prefixed, read_tensors, under, write_tensors
 
 
 class Checkpoint:

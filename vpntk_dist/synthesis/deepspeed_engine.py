@@ -12,12 +12,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from vpntk_dist.errors import UserError
-from vpntk_dist.ranks import Ranks
-from vpntk_dist.storage import Json
+from vpntk_dist.common.errors import UserError
+from vpntk_dist.common.ranks import Ranks
+from vpntk_dist.common.storage import Json
+from vpntk_dist.common.tensors import Tensors
 from vpntk_dist.synthesis.engine import MOMENTS, make_optimizer
 from vpntk_dist.synthesis.settings import Settings
-from vpntk_dist.tensors import Tensors
 
 #: The trainer cuts the batch and sets the learning rate. DeepSpeed would clip gradients unless told not to.
 _OURS = {

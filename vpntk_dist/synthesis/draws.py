@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from vpntk_dist import seeds
+from vpntk_dist.common import seeds
 
 CHUNK = 64
 

@@ -6,9 +6,9 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from vpntk_dist.ranks import Ranks
+from vpntk_dist.common.ranks import Ranks
+from vpntk_dist.common.tensors import Tensors, under
 from vpntk_dist.synthesis.settings import Settings
-from vpntk_dist.tensors import Tensors, under
 
 ADAM_BETAS, ADAM_EPS = (0.9, 0.99), 1e-12
 MOMENTS = ("exp_avg", "exp_avg_sq")

@@ -6,10 +6,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from vpntk_dist.common.errors import UserError
+from vpntk_dist.common.storage import Json, read_json, write_json
+from vpntk_dist.common.tensors import read_tensors, write_tensors
 from vpntk_dist.embedding.release import parse_description
-from vpntk_dist.errors import UserError
-from vpntk_dist.storage import Json, read_json, write_json
-from vpntk_dist.tensors import read_tensors, write_tensors
 
 DESCRIPTION, TENSORS = "features.json", "features.safetensors"
 MAPPING = "preprocess as the release says, take the extractor's pooled features, normalise, subtract centre, normalise"

@@ -8,13 +8,14 @@ from pathlib import Path
 
 import torch
 
-from vpntk_dist import seeds
+from vpntk_dist.common import seeds
+from vpntk_dist.common.errors import SharedError, UserError, require_choice, require_range
+from vpntk_dist.common.ranks import Ranks
+from vpntk_dist.common.storage import Json, digest, require_new
+from vpntk_dist.common.tensors import under
 from vpntk_dist.embedding.feature_map import Compute, FeatureMap
 from vpntk_dist.embedding.presets import load_preset
 from vpntk_dist.embedding.release import Release
-from vpntk_dist.errors import SharedError, UserError, require_choice, require_range
-from vpntk_dist.ranks import Ranks
-from vpntk_dist.storage import Json, digest, require_new
 from vpntk_dist.synthesis.checkpoint import Checkpoint
 from vpntk_dist.synthesis.deepspeed_engine import DeepSpeedEngine, read_config
 from vpntk_dist.synthesis.engine import DdpEngine, Engine
@@ -22,7 +23,6 @@ from vpntk_dist.synthesis.graphed import fastest_step
 from vpntk_dist.synthesis.model import Model
 from vpntk_dist.synthesis.prompts import Context, Prompt, load_prompt
 from vpntk_dist.synthesis.training import Trainer
-from vpntk_dist.tensors import under
 
 logger = logging.getLogger("vpntk")
 ENGINES = ("ddp", "deepspeed")

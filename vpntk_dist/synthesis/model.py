@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from vpntk_dist.common.errors import UserError
+from vpntk_dist.common.storage import Json, new_folder, read_json, write_bytes, write_json
+from vpntk_dist.common.tensors import read_tensors, write_tensors
 from vpntk_dist.embedding.release import parse_description
-from vpntk_dist.errors import UserError
 from vpntk_dist.privacy.statement import STATEMENT, statement
-from vpntk_dist.storage import Json, new_folder, read_json, write_bytes, write_json
 from vpntk_dist.synthesis.prompts import Prompt, load_prompt
-from vpntk_dist.tensors import read_tensors, write_tensors
 
 DESCRIPTION, TENSORS = "model.json", "model.safetensors"
 _KEYS = ("prompt", "config", "proportions", "release", "settings", "losses")

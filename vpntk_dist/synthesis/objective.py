@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from vpntk_dist.common.tensors import Tensors
 from vpntk_dist.embedding.recipe import COUNT
 from vpntk_dist.embedding.release import Release
-from vpntk_dist.tensors import Tensors
 
 
 class Objective(nn.Module):

@@ -8,12 +8,12 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from vpntk_dist import seeds
+from vpntk_dist.common import seeds
+from vpntk_dist.common.errors import UserError, require_choice, require_range
+from vpntk_dist.common.ranks import Ranks
+from vpntk_dist.common.storage import Json, new_folder, require_new, write_bytes, write_json
 from vpntk_dist.embedding.release import parse_description
-from vpntk_dist.errors import UserError, require_choice, require_range
 from vpntk_dist.privacy.statement import STATEMENT, statement
-from vpntk_dist.ranks import Ranks
-from vpntk_dist.storage import Json, new_folder, require_new, write_bytes, write_json
 from vpntk_dist.synthesis.draws import CHUNK, noise_rows
 from vpntk_dist.synthesis.features_file import FeatureSet
 from vpntk_dist.synthesis.model import Model

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from vpntk_dist.errors import UserError, require_choice, require_range
+from vpntk_dist.common.errors import UserError, require_choice, require_range
 
 LOSSES = ("mmd", "cosine", "mixed")
 OPTIMIZERS = ("adam", "sgd")

@@ -10,8 +10,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from vpntk_dist.errors import UserError
-from vpntk_dist.ranks import Ranks
+from vpntk_dist.common.errors import UserError
+from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.synthesis.draws import noise_rows, split
 from vpntk_dist.synthesis.engine import Engine
 from vpntk_dist.synthesis.objective import Objective

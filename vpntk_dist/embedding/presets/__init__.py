@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from vpntk_dist import plugins
+from vpntk_dist.common import plugins
+from vpntk_dist.common.errors import UserError, require_range
 from vpntk_dist.embedding.extractors import reads_extractor
 from vpntk_dist.embedding.recipe import COUNT, ExtractorSpec, Preset, Recipe, ViewSpec
 from vpntk_dist.embedding.weights import Weights, find_weights
-from vpntk_dist.errors import UserError, require_range
 
 NO_EXTRACTOR = "none"
 MAX_SIZE = 1024

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from vpntk_dist import seeds
+from vpntk_dist.common import seeds
 from vpntk_dist.embedding.recipe import ViewSpec
 from vpntk_dist.embedding.views import Target, View
 from vpntk_kernels import mean_sums

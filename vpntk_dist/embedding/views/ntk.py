@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from torch import Tensor
 
-from vpntk_dist import seeds
+from vpntk_dist.common import seeds
 from vpntk_dist.embedding.recipe import ViewSpec
 from vpntk_dist.embedding.views import Target, View
 from vpntk_kernels import Network, ntk_sums

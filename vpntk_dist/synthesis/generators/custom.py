@@ -5,7 +5,7 @@ import pkgutil
 
 import torch
 
-from vpntk_dist.errors import UserError
+from vpntk_dist.common.errors import UserError
 
 from .base import Generator
 

@@ -12,7 +12,7 @@ from PIL import ImageOps
 from torch import Tensor
 from tqdm import tqdm
 
-from vpntk_dist.errors import UserError
+from vpntk_dist.common.errors import UserError
 
 from .bank import BankGenerator
 from .options import positive_integer, split_options

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from vpntk_dist.errors import UserError
+from vpntk_dist.common.errors import UserError
 from vpntk_shards import ShardError, decode_square, image_files
 
 from .base import Generator

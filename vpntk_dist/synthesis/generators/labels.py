@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vpntk_dist.errors import UserError
+from vpntk_dist.common.errors import UserError
 
 from .base import Generator
 

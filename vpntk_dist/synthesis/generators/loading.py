@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from vpntk_dist.errors import UserError
+from vpntk_dist.common.errors import UserError
 
 from .base import Generator
 from .custom import load_custom

@@ -1,6 +1,6 @@
 """Options in a generator's name: `TARGET?key=value&key=value`."""
 
-from vpntk_dist.errors import UserError
+from vpntk_dist.common.errors import UserError
 
 
 def split_options(text: str, defaults: dict[str, str]) -> tuple[str, dict[str, str]]:

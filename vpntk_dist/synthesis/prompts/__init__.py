@@ -8,17 +8,17 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from vpntk_dist import plugins
+from vpntk_dist.common import plugins
+from vpntk_dist.common.errors import UserError
+from vpntk_dist.common.ranks import Ranks
+from vpntk_dist.common.storage import Json
+from vpntk_dist.common.tensors import Tensors
 from vpntk_dist.embedding.extractors import POOLED
 from vpntk_dist.embedding.feature_map import FeatureMap, source_names
 from vpntk_dist.embedding.recipe import ViewSpec
 from vpntk_dist.embedding.release import Release
-from vpntk_dist.errors import UserError
-from vpntk_dist.ranks import Ranks
-from vpntk_dist.storage import Json
 from vpntk_dist.synthesis.objective import Objective, released_targets, shares
 from vpntk_dist.synthesis.settings import Settings
-from vpntk_dist.tensors import Tensors
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from vpntk_dist.common.errors import UserError
+from vpntk_dist.common.storage import Json
 from vpntk_dist.embedding.extractors import resize
-from vpntk_dist.errors import UserError
-from vpntk_dist.storage import Json
 from vpntk_dist.synthesis.prompts import Context, Prompt
 from vpntk_dist.synthesis.settings import Settings
 

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
+from vpntk_dist.common.errors import UserError
+from vpntk_dist.common.tensors import Tensors
 from vpntk_dist.embedding.views.fourier import Fourier
-from vpntk_dist.errors import UserError
 from vpntk_dist.synthesis.objective import Objective, released_targets
 from vpntk_dist.synthesis.prompts import Context
 from vpntk_dist.synthesis.prompts.convnet import Convnet
-from vpntk_dist.tensors import Tensors
 
 _STEP = 0.01
 #: The most that a log-weight may be. With more pixels than frequencies, a free critic puts all its weight on one.

@@ -5,14 +5,14 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from vpntk_dist.common.storage import Json
+from vpntk_dist.common.tensors import Tensors
 from vpntk_dist.embedding.views import unit
-from vpntk_dist.storage import Json
 from vpntk_dist.synthesis.bank import blend, feature_bank
 from vpntk_dist.synthesis.denoise import clean_covariance, shrink_classes
 from vpntk_dist.synthesis.objective import Objective, released_targets, shares
 from vpntk_dist.synthesis.prompts import Context, FeaturePrompt, require_views
 from vpntk_dist.synthesis.settings import Settings
-from vpntk_dist.tensors import Tensors
 from vpntk_kernels import outer_sums, unpack_outer
 
 

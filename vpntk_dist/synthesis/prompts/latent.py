@@ -6,10 +6,10 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from vpntk_dist import local_names
+from vpntk_dist.common import local_names
+from vpntk_dist.common.errors import UserError
+from vpntk_dist.common.storage import Json, digest
 from vpntk_dist.embedding.extractors import resize
-from vpntk_dist.errors import UserError
-from vpntk_dist.storage import Json, digest
 from vpntk_dist.synthesis.generators import DifferentiableGenerator, load_generator, map_labels
 from vpntk_dist.synthesis.prompts import Context, Prompt
 from vpntk_dist.synthesis.settings import Settings

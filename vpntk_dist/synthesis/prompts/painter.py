@@ -13,10 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from vpntk_dist.common.storage import Json
 from vpntk_dist.embedding.extractors import resize
 from vpntk_dist.embedding.spectrum import Spectrum
 from vpntk_dist.embedding.style import Style, Traits
-from vpntk_dist.storage import Json
 from vpntk_dist.synthesis.bank import draw_bank, pick
 from vpntk_dist.synthesis.denoise import shrink_classes, shrink_maps, shrink_spectra, style_gaussian
 from vpntk_dist.synthesis.objective import Objective, released_targets, shares

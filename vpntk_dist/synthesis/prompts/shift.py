@@ -5,11 +5,11 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from vpntk_dist.common.errors import UserError
+from vpntk_dist.common.storage import Json
 from vpntk_dist.embedding.extractors import POOLED
 from vpntk_dist.embedding.feature_map import source_names
 from vpntk_dist.embedding.views import unit
-from vpntk_dist.errors import UserError
-from vpntk_dist.storage import Json
 from vpntk_dist.synthesis.bank import blend, feature_bank
 from vpntk_dist.synthesis.prompts import Context, FeaturePrompt
 from vpntk_dist.synthesis.settings import Settings

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vpntk_dist.errors import UserError
+from vpntk_dist.common.errors import UserError
 
 from .network import Architecture, BigGAN
 

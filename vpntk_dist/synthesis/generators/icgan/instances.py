@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn import functional
 
-from vpntk_dist.errors import UserError
+from vpntk_dist.common.errors import UserError
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
-from vpntk_dist.errors import UserError
-from vpntk_dist.storage import Json, read_json, require_new, write_json
+from vpntk_dist.common.errors import UserError
+from vpntk_dist.common.storage import Json, read_json, require_new, write_json
 
 RECORD = "private/run.json"
 SHARDS, TEST, SCORES = "private/shards", "private/test", "private/scores.json"

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from vpntk_dist import run_folder
-from vpntk_dist.errors import UserError
+from vpntk_dist.common.errors import UserError
+from vpntk_dist.common.storage import Json, read_json
 from vpntk_dist.privacy.ledger import Ledger
-from vpntk_dist.storage import Json, read_json
+from vpntk_dist.workflows import run_folder
 from vpntk_shards import open_shards
 
 _DESCRIPTIONS = {

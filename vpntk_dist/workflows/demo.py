@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 from sklearn.datasets import load_digits
 
-from vpntk_dist import run_folder
-from vpntk_dist.pipeline import run
-from vpntk_dist.ranks import Ranks
-from vpntk_dist.storage import Json, new_folder
+from vpntk_dist.common.ranks import Ranks
+from vpntk_dist.common.storage import Json, new_folder
+from vpntk_dist.workflows import run_folder
+from vpntk_dist.workflows.run import run
 from vpntk_shards import write_folders
 
 CLASSES = [str(digit) for digit in range(10)]

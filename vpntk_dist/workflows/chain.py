@@ -7,18 +7,18 @@ from pathlib import Path
 
 import torch
 
+from vpntk_dist.common.errors import UserError, require_choice, require_range
+from vpntk_dist.common.storage import Json
 from vpntk_dist.embedding.embed import embed
 from vpntk_dist.embedding.presets import NO_EXTRACTOR, load_preset
-from vpntk_dist.errors import UserError, require_choice, require_range
 from vpntk_dist.evaluation.evaluate import CLASSIFIERS, evaluate
-from vpntk_dist.packing import pack
 from vpntk_dist.privacy.calibration import Guarantee
-from vpntk_dist.storage import Json
 from vpntk_dist.synthesis.deepspeed_engine import read_config
 from vpntk_dist.synthesis.fit import ENGINES, fit
 from vpntk_dist.synthesis.generators import load_generator
 from vpntk_dist.synthesis.prompts import load_prompt
 from vpntk_dist.synthesis.sample import FORMATS, MAX_COUNT, sample
+from vpntk_dist.workflows.packing import pack
 from vpntk_shards import is_celeba, open_shards, splits
 
 logger = logging.getLogger("vpntk")

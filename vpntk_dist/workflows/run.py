@@ -5,17 +5,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from vpntk_dist import run_folder
+from vpntk_dist.common.ranks import Ranks
+from vpntk_dist.common.storage import Json, read_json, write_json
 from vpntk_dist.embedding.embed import embed
 from vpntk_dist.evaluation.evaluate import class_indices, evaluate, evaluate_real
 from vpntk_dist.evaluation.report import write_report
-from vpntk_dist.packing import pack
-from vpntk_dist.ranks import Ranks
-from vpntk_dist.run_folder import MODEL, RELEASE, SCORES, SHARDS, SYNTHETIC, TEST
-from vpntk_dist.stages import absolute, by_stage, check_options, check_sources, decisive, find_test, is_packed
-from vpntk_dist.storage import Json, read_json, write_json
 from vpntk_dist.synthesis.fit import fit
 from vpntk_dist.synthesis.sample import sample
+from vpntk_dist.workflows import run_folder
+from vpntk_dist.workflows.chain import absolute, by_stage, check_options, check_sources, decisive, find_test, is_packed
+from vpntk_dist.workflows.packing import pack
+from vpntk_dist.workflows.run_folder import MODEL, RELEASE, SCORES, SHARDS, SYNTHETIC, TEST
 from vpntk_shards import open_shards
 
 logger = logging.getLogger("vpntk")

@@ -4,7 +4,7 @@ import importlib
 import pkgutil
 from typing import Any
 
-from vpntk_dist.errors import require_choice
+from vpntk_dist.common.errors import require_choice
 
 
 def choices(package: str) -> list[str]:

@@ -13,8 +13,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
-from vpntk_dist.benchmark.kernel import eager_ntk
-from vpntk_dist.benchmark.timing import rate
+from vpntk_dist.benchmarks.kernel import eager_ntk
+from vpntk_dist.benchmarks.timing import rate
+from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.embedding.decoding import decode_blocks, default_workers
 from vpntk_dist.embedding.extractors import POOLED
 from vpntk_dist.embedding.feature_map import FeatureMap
@@ -22,7 +23,6 @@ from vpntk_dist.embedding.private_pass import sum_stage
 from vpntk_dist.embedding.reader import Reader
 from vpntk_dist.embedding.views.ntk import Ntk
 from vpntk_dist.embedding.weights import Weights
-from vpntk_dist.ranks import Ranks
 from vpntk_shards import ShardSet, pack, plan
 
 _DISTINCT = 256

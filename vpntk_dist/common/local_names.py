@@ -9,7 +9,7 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
-from vpntk_dist.storage import digest, write_bytes
+from vpntk_dist.common.storage import digest, write_bytes
 
 
 def remember(key: str, name: str) -> None:

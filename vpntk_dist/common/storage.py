@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from vpntk_dist.errors import UserError
+from vpntk_dist.common.errors import UserError
 
 Json = dict[str, Any]
 FORMAT_VERSION = 1

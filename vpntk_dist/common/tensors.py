@@ -7,8 +7,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor
 
-from vpntk_dist.errors import UserError
-from vpntk_dist.storage import write_bytes
+from vpntk_dist.common.errors import UserError
+from vpntk_dist.common.storage import write_bytes
 
 Tensors = dict[str, Tensor]
 

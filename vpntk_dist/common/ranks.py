@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 from tqdm import tqdm
 
-from vpntk_dist.errors import SharedError, UserError
-from vpntk_dist.storage import digest
+from vpntk_dist.common.errors import SharedError, UserError
+from vpntk_dist.common.storage import digest
 from vpntk_shards import ShardError
 
 T = TypeVar("T")

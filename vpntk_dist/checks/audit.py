@@ -14,6 +14,10 @@ import torch
 from scipy.stats import beta
 from torch import Tensor
 
+from vpntk_dist.checks import neighbours
+from vpntk_dist.common.errors import require_range
+from vpntk_dist.common.ranks import Ranks
+from vpntk_dist.common.storage import Json
 from vpntk_dist.embedding.embed import embed
 from vpntk_dist.embedding.feature_map import Compute, FeatureMap
 from vpntk_dist.embedding.presets import MAX_SIZE
@@ -21,11 +25,7 @@ from vpntk_dist.embedding.private_pass import sum_stage
 from vpntk_dist.embedding.reader import Reader
 from vpntk_dist.embedding.release import Release
 from vpntk_dist.embedding.weights import save_random_extractor
-from vpntk_dist.errors import require_range
-from vpntk_dist.privacy import neighbours
 from vpntk_dist.privacy.calibration import SENSITIVITY, Guarantee
-from vpntk_dist.ranks import Ranks
-from vpntk_dist.storage import Json
 from vpntk_shards import open_shards
 
 _BATCH, _PERSON_IMAGES = 16, 4

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 import vpntk_shards
-from vpntk_dist.storage import Json
+from vpntk_dist.common.storage import Json
 
 LABEL = "PRIVATE: exact counts and file names. The shards are as private as the images."
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from vpntk_dist.storage import Json
+from vpntk_dist.common.storage import Json
 
 
 def save_plot(result: Json, path: Path) -> None:

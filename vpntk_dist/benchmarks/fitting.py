@@ -7,13 +7,13 @@ from itertools import count
 import torch
 from torch import Tensor
 
-from vpntk_dist.benchmark.kernel import eager_ntk
+from vpntk_dist.benchmarks.kernel import eager_ntk
+from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.embedding.feature_map import FeatureMap
 from vpntk_dist.embedding.recipe import COUNT
 from vpntk_dist.embedding.release import Release
 from vpntk_dist.embedding.views.ntk import Ntk
 from vpntk_dist.privacy.calibration import Guarantee
-from vpntk_dist.ranks import Ranks
 from vpntk_dist.synthesis.engine import DdpEngine
 from vpntk_dist.synthesis.graphed import fastest_step
 from vpntk_dist.synthesis.prompts import Context

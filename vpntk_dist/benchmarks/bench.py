@@ -10,20 +10,20 @@ import torch
 from torch.profiler import profile as profiling
 from torch.profiler import record_function
 
-from vpntk_dist.benchmark.fitting import fit_steps
-from vpntk_dist.benchmark.kernel import kernel_rows
-from vpntk_dist.benchmark.plot import save_plot
-from vpntk_dist.benchmark.stages import made_up_shards, pass_rates
-from vpntk_dist.benchmark.timing import rate
+from vpntk_dist.benchmarks.fitting import fit_steps
+from vpntk_dist.benchmarks.kernel import kernel_rows
+from vpntk_dist.benchmarks.plot import save_plot
+from vpntk_dist.benchmarks.stages import made_up_shards, pass_rates
+from vpntk_dist.benchmarks.timing import rate
+from vpntk_dist.common.errors import require_choice
+from vpntk_dist.common.ranks import Ranks
+from vpntk_dist.common.storage import Json, write_json
 from vpntk_dist.embedding.embed import compile_extractor
 from vpntk_dist.embedding.extractors import POOLED
 from vpntk_dist.embedding.feature_map import Compute, FeatureMap
 from vpntk_dist.embedding.presets import make_recipe
 from vpntk_dist.embedding.reader import Reader
 from vpntk_dist.embedding.weights import save_random_extractor
-from vpntk_dist.errors import require_choice
-from vpntk_dist.ranks import Ranks
-from vpntk_dist.storage import Json, write_json
 from vpntk_shards import open_shards
 
 logger = logging.getLogger("vpntk")

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch._dynamo.exc import BackendCompilerFailed
 from torch.nn.functional import linear, normalize, one_hot
 
-from vpntk_dist.benchmark.timing import rate
+from vpntk_dist.benchmarks.timing import rate
 from vpntk_kernels import Network, moment_sums, ntk_sums, outer_sums
 from vpntk_kernels.reference import ntk_features
 

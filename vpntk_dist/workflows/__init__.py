@@ -1,0 +1,1 @@
+"""Commands that join the steps, or look at what they wrote."""
