@@ -13,6 +13,7 @@ from vpntk_kernels.moments import mean_sums, moment_sums
 from vpntk_kernels.network import Network
 from vpntk_kernels.ntk import ntk_sums
 from vpntk_kernels.outer import outer_sums, unpack_outer
+from vpntk_kernels.residual import residual_sums
 from vpntk_kernels.resize import stretch
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "moment_sums",
     "ntk_sums",
     "outer_sums",
+    "residual_sums",
     "stretch",
     "unpack_outer",
 ]

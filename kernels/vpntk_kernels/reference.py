@@ -56,6 +56,16 @@ def outer_sums(x: Tensor, labels: Tensor, weights: Tensor, classes: int) -> Tens
     return _sums(features, x, labels, weights, classes, len(i))
 
 
+def residual_sums(x: Tensor, labels: Tensor, weights: Tensor, head: Tensor, clip: float) -> Tensor:
+    head = head.detach().to(x.device, torch.float32).double().requires_grad_()
+    total = torch.zeros_like(head)
+    for row, label, weight in zip(x.detach().double(), labels, weights.tolist(), strict=True):
+        with torch.enable_grad():
+            (gradient,) = torch.autograd.grad(functional.cross_entropy(head @ row, label), head)
+        total += weight * gradient / gradient.norm().clamp_min(clip)
+    return total
+
+
 def stretch(canvas: Tensor, sides: Tensor) -> Tensor:
     size = canvas.shape[1]
     out = canvas.new_zeros(len(canvas), 3, size, size, dtype=torch.float64)

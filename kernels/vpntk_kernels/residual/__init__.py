@@ -1,0 +1,40 @@
+"""The sum of a linear head's clipped per-sample gradients under the cross-entropy loss.
+
+    r = softmax(head·x) − onehot(y)        g = r·xᵀ        sums = Σ w·g / max(‖g‖, clip)
+
+As ‖g‖ = ‖r‖·‖x‖, no per-sample gradient is stored: one product gives r, and a second the sums.
+"""
+
+import torch
+from torch import Tensor
+
+from vpntk_kernels.backend import check_rows, unit_stride, uses_triton
+from vpntk_kernels.residual import twin
+from vpntk_kernels.rounding import true_fp32
+
+# Within these, a row's coefficients w·r / max(‖g‖, clip) cannot overflow.
+SMALLEST_CLIP, LARGEST_CLIP = 2.0**-60, 2.0**60
+
+
+@torch.no_grad()
+def residual_sums(
+    x: Tensor, labels: Tensor, weights: Tensor, head: Tensor, clip: float, *, backend: str = "auto"
+) -> Tensor:
+    """Sum weight·g / max(‖g‖, clip) over the rows: `x` [n, d] and `head` [classes, d] give fp32 [classes, d].
+
+    Both products are in fp32, whatever the dtypes. The result has no gradient. For a bias, give `x` a constant column.
+    """
+    if head.ndim != 2 or head.shape[1:] != x.shape[1:] or not head.is_floating_point():
+        raise ValueError(
+            f"head must be floating-point [classes, d] for x [n, d], not {head.dtype} {list(head.shape)} "
+            f"for {list(x.shape)}"
+        )
+    check_rows(x, labels, weights, len(head))
+    if not SMALLEST_CLIP <= clip <= LARGEST_CLIP:
+        raise ValueError(f"clip must be between 2⁻⁶⁰ and 2⁶⁰, not {clip}")
+    uses_triton(backend, x.device)
+    if len(x) == 0:
+        return weights.new_zeros(head.shape)
+    head = head.to(x.device, torch.float32).contiguous()
+    with true_fp32(x.device):
+        return twin.sums(unit_stride(x), labels.contiguous(), weights.contiguous(), head, float(clip))
