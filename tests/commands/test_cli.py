@@ -1,12 +1,9 @@
-import inspect
 import subprocess
 import sys
 
 import pytest
 
-import vpntk_dist
 from support import charges
-from vpntk_dist.cli.commands import COMMANDS
 from vpntk_dist.cli.printing import as_text
 
 SMALL = ("--size", 8, "--extractor", "none")
@@ -16,13 +13,6 @@ def test_help_answers_without_torch():
     words = [sys.executable, "-X", "importtime", "-m", "vpntk_dist", "--help"]
     done = subprocess.run(words, capture_output=True, text=True, check=True)
     assert "embed" in done.stdout and " torch" not in done.stderr
-
-
-@pytest.mark.parametrize("command", [name for name in COMMANDS if name != "run"])
-def test_each_command_is_one_documented_function(command):
-    function = getattr(vpntk_dist, command)
-    flags = {name.lstrip("-").replace("-", "_") for name, _, _ in COMMANDS[command][1]}
-    assert function.__doc__ and flags == set(inspect.signature(function).parameters)
 
 
 def test_the_five_stages_and_inspect(vpntk, folders, tmp_path, extractor, monkeypatch):

@@ -3,19 +3,20 @@
 import logging
 import platform
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from torch.profiler import profile as profiling
 from torch.profiler import record_function
 
+from vpntk_dist.api import command
+from vpntk_dist.api.bench import BenchResult, BenchSettings
 from vpntk_dist.benchmarks.fitting import fit_steps
 from vpntk_dist.benchmarks.kernel import kernel_rows
 from vpntk_dist.benchmarks.plot import save_plot
 from vpntk_dist.benchmarks.stages import made_up_shards, pass_rates
 from vpntk_dist.benchmarks.timing import rate
-from vpntk_dist.common.errors import require_choice
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.storage import Json, write_json
 from vpntk_dist.embedding.embed import compile_extractor
@@ -27,31 +28,17 @@ from vpntk_dist.embedding.weights import save_random_extractor
 from vpntk_shards import open_shards
 
 logger = logging.getLogger("vpntk")
-PARTS = ("kernel", "private-pass", "fit")
 #: Made-up images for each rank.
 _IMAGES = {"cuda": 32_768, "cpu": 256}
 
 
-def bench(
-    out: str | Path = "bench",
-    *,
-    shards: str | Path | None = None,
-    only: Sequence[str] = PARTS,
-    quick: bool = False,
-    profile: bool = False,
-) -> Json:
+@command(BenchSettings)
+def bench(settings: BenchSettings) -> BenchResult:
     """Measure rates with random weights and no download. Nothing is released, and no ledger is charged.
 
-    Args:
-        out: Where `bench.json`, `bench.png` and the trace go. Earlier ones are replaced.
-        shards: Real images for the private pass, in place of made-up ones. All of them are read, four times.
-        only: The parts to run. Under torchrun the ranks share the private pass, and rank 0 runs the rest.
-        quick: Use tiny sizes. That shows that it runs, and nothing about speed.
-        profile: Also write `trace.json`, for Perfetto: one block of the private pass, and five steps of `fit`.
+    Under torchrun the ranks share the private pass, and rank 0 runs the rest. Earlier figures in `out` are replaced.
     """
-    ranks, out = Ranks.join(), Path(out)
-    for part in only or [""]:
-        require_choice("--only", part, PARTS)
+    ranks, out, shards, only, quick = Ranks.join(), Path(settings.out), settings.shards, settings.only, settings.quick
     given = None if shards is None else ranks.each(lambda: open_shards(shards))
     ranks.main(lambda: out.mkdir(parents=True, exist_ok=True))
     cuda = ranks.device.type == "cuda"
@@ -81,12 +68,12 @@ def bench(
             rates = {name: rate(step, 1, ranks.device, 0.01 if quick else 2) for name, step in steps.items()}
             result["fit"] = {"steps_per_s": rates}
             traced["fit"] = lambda: [steps["vpntk"]() for _ in range(5)]
-        if profile:
+        if settings.profile:
             result["trace"] = ranks.main(lambda: _trace(traced, out / "trace.json"))
     result["plot"] = str(out / "bench.png")
     ranks.main(lambda: save_plot(result, out / "bench.png"))
     ranks.main(lambda: write_json(out / "bench.json", "benchmark", result))
-    return result
+    return BenchResult(result)
 
 
 def _one_block(reader: Reader) -> None:

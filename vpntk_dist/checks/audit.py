@@ -14,13 +14,12 @@ import torch
 from scipy.stats import beta
 from torch import Tensor
 
+from vpntk_dist.api import command
+from vpntk_dist.api.audit import AuditResult, AuditSettings
 from vpntk_dist.checks import neighbours
-from vpntk_dist.common.errors import require_range
 from vpntk_dist.common.ranks import Ranks
-from vpntk_dist.common.storage import Json
 from vpntk_dist.embedding.embed import embed
 from vpntk_dist.embedding.feature_map import Compute, FeatureMap
-from vpntk_dist.embedding.presets import MAX_SIZE
 from vpntk_dist.embedding.private_pass import sum_stage
 from vpntk_dist.embedding.reader import Reader
 from vpntk_dist.embedding.release import Release
@@ -35,33 +34,12 @@ _SUMMING, _MOVING = 1e-4, 2e-2
 _ALARM = 6
 
 
-def audit(
-    *,
-    epsilon: float = 1.0,
-    delta: float = 1e-5,
-    preset: str = "images",
-    size: int = 32,
-    extractor: str | None = None,
-    seed: int = 0,
-    unit: str = "image",
-    adjacency: str = "replace",
-    backend: str = "auto",
-    precision: str = "auto",
-    trials: int = 100_000,
-    confidence: float = 0.95,
-) -> Json:
-    """Pack and embed neighbouring data sets, and measure what the guarantee rests on. `passed` is the verdict.
-
-    Args:
-        epsilon, delta, preset, size, seed, unit, adjacency, backend, precision: As for `embed`.
-        extractor: The default is an untrained ResNet-18, which needs no download.
-        trials: How many draws of released noise the attack gets for each of two neighbours.
-        confidence: That of the lower bound on ε.
-    """
-    guarantee = Guarantee(epsilon, delta, unit, adjacency)
-    require_range("--size", size, 1, MAX_SIZE)
-    require_range("--trials", trials, 100, 10**7)
-    require_range("--confidence", confidence, 0.5, 1 - 1e-9)
+@command(AuditSettings)
+def audit(settings: AuditSettings) -> AuditResult:
+    """Pack and embed neighbouring data sets, and measure what the guarantee rests on. `passed` is the verdict."""
+    guarantee, size, trials, confidence = settings.guarantee(), settings.size, settings.trials, settings.confidence
+    epsilon, unit, adjacency, extractor = guarantee.epsilon, guarantee.unit, guarantee.adjacency, settings.extractor
+    preset, seed, backend, precision = settings.preset, settings.seed, settings.backend, settings.precision
     each = _PERSON_IMAGES if unit == "person" else 1
     crowd, ranks = neighbours.crowd(size, each), Ranks.alone()
     with tempfile.TemporaryDirectory() as scratch:
@@ -104,21 +82,23 @@ def audit(
         "the noise does not repeat": abs(repeated) <= _ALARM / math.sqrt(len(noises[0])),
         "the attack stays within ε": lower <= epsilon,
     }
-    return {
-        "passed": all(checks.values()),
-        "checks": checks,
-        **asdict(guarantee),
-        "largest_contribution": added,
-        "largest_change": largest,
-        "sensitivity": SENSITIVITY[adjacency],
-        "largest_effect_on_others": max(leaks),
-        "measured_noise_std": measured,
-        "noise_std": guarantee.noise_std,
-        "correlation_between_releases": repeated,
-        "epsilon_lower_bound": lower,
-        "confidence": confidence,
-        "trials": trials,
-    }
+    return AuditResult(
+        {
+            "passed": all(checks.values()),
+            "checks": checks,
+            **asdict(guarantee),
+            "largest_contribution": added,
+            "largest_change": largest,
+            "sensitivity": SENSITIVITY[adjacency],
+            "largest_effect_on_others": max(leaks),
+            "measured_noise_std": measured,
+            "noise_std": guarantee.noise_std,
+            "correlation_between_releases": repeated,
+            "epsilon_lower_bound": lower,
+            "confidence": confidence,
+            "trials": trials,
+        }
+    )
 
 
 def epsilon_lower_bound(without: Tensor, with_unit: Tensor, guarantee: Guarantee, confidence: float) -> float:

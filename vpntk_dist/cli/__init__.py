@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 
 import vpntk_dist
-from vpntk_dist.cli.commands import SHARED_BY_RANKS, make_parser
+from vpntk_dist.api import commands
+from vpntk_dist.cli.parser import make_parser
 from vpntk_dist.cli.printing import as_text
 from vpntk_dist.common.errors import SharedError
 
@@ -17,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = vars(make_parser().parse_args(argv))
     command, as_json = options.pop("command"), options.pop("json", False)
     is_main = int(os.environ.get("RANK", 0)) == 0
-    if not is_main and command not in SHARED_BY_RANKS:
+    if not is_main and not commands()[command].on_all_ranks:
         return 0
     try:
         with _messages_on_stderr(is_main):

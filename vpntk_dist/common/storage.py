@@ -13,7 +13,7 @@ from typing import Any
 from vpntk_dist.common.errors import UserError
 
 Json = dict[str, Any]
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def digest(value: object) -> str:

@@ -7,9 +7,11 @@ from pathlib import Path
 import msgspec
 import torch
 
+from vpntk_dist.api import command
+from vpntk_dist.api.embed import EmbedResult, EmbedSettings
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.ranks import Ranks
-from vpntk_dist.common.storage import Json, digest, require_new
+from vpntk_dist.common.storage import digest, require_new
 from vpntk_dist.common.tensors import Tensors
 from vpntk_dist.embedding.dry_run import forecast
 from vpntk_dist.embedding.extractors import POOLED
@@ -28,52 +30,31 @@ logger = logging.getLogger("vpntk")
 COMPILE_FROM = 500_000
 
 
-def embed(
-    shards: str | Path,
-    out: str | Path | None = None,
-    *,
-    epsilon: float,
-    delta: float = 1e-5,
-    preset: str = "images",
-    size: int | None = None,
-    extractor: str | None = None,
-    seed: int = 0,
-    unit: str | None = None,
-    adjacency: str = "replace",
-    ledger: str | Path | None = None,
-    budget: float | None = None,
-    classes_are_public: bool = False,
-    backend: str = "auto",
-    precision: str = "auto",
-    batch_size: int | None = None,
-    workers: int | None = None,
-    cache: str | Path | None = None,
-    dry_run: bool = False,
-) -> Json:
-    """Read the shards once and write one differentially private release. The same call resumes an interrupted one.
-
-    Args:
-        shards: A folder or fsspec URL of packed shards.
-        out: A new folder for the release.
-        epsilon, delta: The guarantee of this release.
-        preset: Which views are released.
-        size: The side to which images are cropped and resized. The default depends on the preset.
-        extractor: A timm or Hugging Face vision model, by name or folder, or `none`.
-        seed: Drives the public feature map. It never reaches the noise.
-        unit: `image` or `person`. It must be given if the shards know persons.
-        adjacency: `replace` or `add-remove`.
-        ledger: The default is the one named at packing, or else `ledger.json` beside the shards.
-        budget: The most ε that the ledger may ever total. It can be set or lowered here.
-        classes_are_public: Confirms that class names which were not declared at packing may be published.
-        backend: `auto`, `triton` or `torch`.
-        precision: The extractor's: `auto`, `fp32`, `fp16` or `bf16`.
-        batch_size, workers: For each rank.
-        cache: A private folder that keeps each image's pooled features, for later releases from the same shards.
-        dry_run: Forecast the noise, the time and the budget, and spend nothing.
-
-    Returns:
-        A private summary: it counts the unreadable images.
-    """
+@command(EmbedSettings)
+def embed(settings: EmbedSettings) -> EmbedResult:
+    """Read the shards once and write one differentially private release. The same call resumes an interrupted one."""
+    shards, out, epsilon, delta, preset, size = (
+        settings.shards,
+        settings.out,
+        settings.epsilon,
+        settings.delta,
+        settings.preset,
+        settings.size,
+    )
+    extractor, seed, unit, adjacency, ledger = (
+        settings.extractor,
+        settings.seed,
+        settings.unit,
+        settings.adjacency,
+        settings.ledger,
+    )
+    budget, classes_are_public, backend, precision = (
+        settings.budget,
+        settings.classes_are_public,
+        settings.backend,
+        settings.precision,
+    )
+    batch_size, workers, cache, dry_run = settings.batch_size, settings.workers, settings.cache, settings.dry_run
     ranks = Ranks.join()
     source = ranks.each(lambda: open_shards(shards))
     guarantee = ranks.each(lambda: Guarantee(epsilon, delta, _checked_unit(source, unit), adjacency))
@@ -96,7 +77,7 @@ def embed(
     if ranks.is_main:
         _warn(guarantee, source)
     if dry_run:
-        return ranks.main(lambda: forecast(reader, guarantee, book, budget, ranks.size))
+        return EmbedResult(ranks.main(lambda: forecast(reader, guarantee, book, budget, ranks.size)))
     out = Path(str(out))
     job = Job(source, ranks.main(lambda: digest([configuration, str(out.resolve()), str(book.path)])), book, guarantee)
     try:
@@ -112,7 +93,7 @@ def embed(
         logger.warning("Private: %d images were unreadable or not finite, and added nothing.", unreadable)
     totals = ranks.main(book.totals)
     summary = {"release": str(out), **asdict(guarantee), "noise_std": guarantee.noise_std, "ledger": str(book.path)}
-    return {**summary, **totals, "private": {"unreadable": unreadable}}
+    return EmbedResult(summary, **totals, private={"unreadable": unreadable})
 
 
 def compile_extractor(feature_map: FeatureMap, images: int) -> None:

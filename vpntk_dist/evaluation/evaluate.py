@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vpntk_dist.common.errors import UserError, require_choice, require_range
+from vpntk_dist.api import command
+from vpntk_dist.api.evaluate import EvaluateResult, EvaluateSettings
+from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.storage import Json, read_json
 from vpntk_dist.embedding.recipe import ExtractorSpec
@@ -26,52 +28,31 @@ from vpntk_dist.workflows.inspection import inspect
 from vpntk_shards import ShardSet, decode_square
 
 logger = logging.getLogger("vpntk")
-CLASSIFIERS = ("linear", "cnn")
 PROBE, PROBE_SIDE = "timm/resnet18.a1_in1k", 64
 LABEL = "PRIVATE: these scores were measured on real data, and are outside the guarantee."
 
 
-def evaluate(
-    synthetic: str | Path,
-    *,
-    test: str | Path,
-    classifier: str | None = None,
-    size: int | None = None,
-    extractor: str | None = None,
-    fidelity: int = 500,
-    fidelity_extractor: str | None = None,
-    seed: int = 0,
-    cache: str | Path | None = None,
-) -> Json:
+@command(EvaluateSettings)
+def evaluate(settings: EvaluateSettings) -> EvaluateResult:
     """Train on `synthetic` by a fixed recipe, and score once on `test`. Classes are matched by name.
 
-    Args:
-        synthetic: A feature set, image shards or class folders. Real training shards give real data's score.
-        test: Real shards or class folders.
-        classifier: `cnn`, trained from scratch (the default for images), or `linear`, through a frozen extractor.
-        size: The side at which images are compared. The default is the synthetic set's, or at most 64 for others.
-        extractor: For `linear` on images, the extractor. For a feature set, the folder of the one that it names.
-        fidelity: How many images of each set go into the Fréchet distance, precision and recall. 0 skips them.
-        fidelity_extractor: Their space, in place of DINOv2-small.
-        seed: For the CNN.
-        cache: A private folder that keeps the test images' features.
+    Either may be shards or class folders. Real training shards in place of `synthetic` give real data's score.
     """
-    require_choice("--classifier", classifier or "cnn", CLASSIFIERS)
-    require_range("--size", size, 1, 1024)
-    require_range("--fidelity", fidelity, 0)
+    synthetic, test, classifier, size = settings.synthetic, settings.test, settings.classifier, settings.size
+    extractor, fidelity, cache = settings.extractor, settings.fidelity, settings.cache
     with opened(test) as real:
         if (Path(synthetic) / features_file.DESCRIPTION).exists():
             if classifier == "cnn":
                 raise UserError(f"{synthetic} holds feature vectors, and a CNN needs images. Use --classifier linear.")
-            return _on_features(Path(synthetic), real, size, extractor, cache)
+            return EvaluateResult(_on_features(Path(synthetic), real, size, extractor, cache))
         with opened(synthetic) as made:
             size = size or _side(made, Path(synthetic))
-            space = _fidelity_space(fidelity_extractor) if fidelity else None
+            space = _fidelity_space(settings.fidelity_extractor) if fidelity else None
             if classifier == "linear":
                 result = _through_extractor(made, real, size, extractor or PROBE, cache)
             else:
-                result = _from_scratch(made, real, size, seed)
-            return result | {"fidelity": space and _fidelity(made, real, size, fidelity, space)}
+                result = _from_scratch(made, real, size, settings.seed)
+            return EvaluateResult(result, fidelity=space and _fidelity(made, real, size, fidelity, space))
 
 
 def evaluate_real(train: str | Path, synthetic: Path, *, test: str | Path, **options: Any) -> Json:

@@ -9,8 +9,6 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from scipy.special import log_ndtr
-
 from vpntk_dist.common.errors import UserError, require_choice
 
 #: One unit adds a vector of norm at most 1, so this is how far a neighbouring data set can move the sums.
@@ -61,6 +59,8 @@ def epsilon_for(sigma: float, delta: float) -> float:
 
 
 def _is_private(sigma: float, epsilon: float, delta: float) -> bool:
+    from scipy.special import log_ndtr  # Here, so that --help need not load SciPy.
+
     # In logarithms, because e^ε overflows long before the product does.
     first = log_ndtr(0.5 / sigma - epsilon * sigma)
     second = epsilon + log_ndtr(-0.5 / sigma - epsilon * sigma)

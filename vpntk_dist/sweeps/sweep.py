@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from vpntk_dist.api._steps import Steps
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.storage import Json, digest, read_json, require_new, write_json
@@ -62,7 +63,7 @@ def sweep(
         runs = []
         for cell in cells:
             options = {"count": 20_000, **cell.options, **{k: v for k, v in overrides.items() if v is not None}}
-            stages = by_stage(options, out / "private" / "cache")
+            stages = by_stage(Steps.of({"cache": out / "private" / "cache"} | options))
             if not is_packed(source):
                 stages["embed"]["ledger"] = stages["embed"]["ledger"] or out / "private" / "ledger.json"
             check_sources(source, test, None, stages)

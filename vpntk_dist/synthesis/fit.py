@@ -3,15 +3,17 @@
 import hashlib
 import logging
 import math
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
 
+from vpntk_dist.api import command
+from vpntk_dist.api.fit import FitOptions, FitResult, FitSettings
 from vpntk_dist.common import seeds
-from vpntk_dist.common.errors import SharedError, UserError, require_choice, require_range
+from vpntk_dist.common.errors import SharedError, UserError
 from vpntk_dist.common.ranks import Ranks
-from vpntk_dist.common.storage import Json, digest, require_new
+from vpntk_dist.common.storage import digest, require_new
 from vpntk_dist.common.tensors import under
 from vpntk_dist.embedding.feature_map import Compute, FeatureMap
 from vpntk_dist.embedding.presets import load_preset
@@ -22,91 +24,53 @@ from vpntk_dist.synthesis.engine import DdpEngine, Engine
 from vpntk_dist.synthesis.graphed import fastest_step
 from vpntk_dist.synthesis.model import Model
 from vpntk_dist.synthesis.prompts import Context, Prompt, load_prompt
+from vpntk_dist.synthesis.settings import Settings
 from vpntk_dist.synthesis.training import Trainer
 
 logger = logging.getLogger("vpntk")
-ENGINES = ("ddp", "deepspeed")
 
 
-def fit(
-    release: str | Path,
-    out: str | Path,
-    *,
-    steps: int | None = None,
-    seed: int = 0,
-    generator: str | None = None,
-    prompt: str | None = None,
-    kappa: float | None = None,
-    lr: float | None = None,
-    alpha: float | None = None,
-    loss: str | None = None,
-    optimizer: str | None = None,
-    batch_size: int | None = None,
-    bank: int | None = None,
-    micro_batch: int | None = None,
-    engine: str = "ddp",
-    deepspeed_config: str | Path | None = None,
-    checkpoint_every: int = 50,
-    extractor: str | None = None,
-    backend: str = "auto",
-    precision: str = "auto",
-    cache: str | Path | None = None,
-) -> Json:
-    """Train prompts until their samples embed like the release. The same call resumes an interrupted one.
-
-    Args:
-        release: The folder that `embed` wrote.
-        out: A new folder for the model.
-        steps, kappa, lr, alpha, loss, optimizer, batch_size, bank: See `Settings`. Defaults depend on the prompt.
-        seed: With the same seed, a fit repeats.
-        generator: A frozen public generator.
-        prompt: What is trained. The default depends on the release's preset.
-        micro_batch: The most samples that a rank holds at once. The gradient does not depend on it.
-        engine: `ddp` or `deepspeed`.
-        deepspeed_config: DeepSpeed's JSON, for another ZeRO stage or bf16.
-        checkpoint_every: Steps between checkpoints.
-        extractor: A folder with the extractor that the release names, where it cannot be found by name.
-        backend, precision: As for `embed`.
-        cache: A folder that keeps the generator's features for later fits.
-    """
-    ranks, out = Ranks.join(), Path(out)
-    require_choice("--engine", engine, ENGINES)
-    require_range("--micro-batch", micro_batch, 1)
-    require_range("--checkpoint-every", checkpoint_every, 1)
-    if engine == "deepspeed":
-        ranks.each(lambda: read_config(deepspeed_config))
-    elif deepspeed_config is not None:
-        raise UserError("--deepspeed-config needs --engine deepspeed.")
+@command(FitSettings)
+def fit(options: FitSettings) -> FitResult:
+    """Train a prompt until its samples embed like the release. The same call resumes an interrupted one."""
+    ranks, out = Ranks.join(), Path(options.out)
     ranks.main(lambda: require_new(out))
-    source = ranks.each(lambda: Release.load(release))
-    name = prompt or load_preset(source.recipe.preset).prompt
-    given = {"steps": steps, "kappa": kappa, "lr": lr, "alpha": alpha, "loss": loss, "optimizer": optimizer}
-    given |= {"batch_size": batch_size, "bank": bank, "seed": seed}
-    settings = replace(load_prompt(name).defaults, **{k: v for k, v in given.items() if v is not None})  # type: ignore[arg-type]
-    key = digest([_fingerprint(source), name, asdict(settings), generator])
-    ranks.agree([key, engine, micro_batch, checkpoint_every])
+    source = ranks.each(lambda: Release.load(options.release))
+    name, settings = ranks.each(lambda: check_fit(options, source.recipe.preset))
+    key = digest([_fingerprint(source), name, asdict(settings), options.generator])
+    ranks.agree([key, options.engine, options.micro_batch, options.checkpoint_every])
 
-    feature_map = ranks.each(lambda: open_feature_map(source, Compute(ranks.device, backend, precision), extractor))
-    context = Context(source, feature_map, settings, ranks, generator, cache)
+    compute = Compute(ranks.device, options.backend, options.precision)
+    feature_map = ranks.each(lambda: open_feature_map(source, compute, options.extractor))
+    context = Context(source, feature_map, settings, ranks, options.generator, options.cache)
     started = start_prompt(name, context)
     objective = started.objective(context)
-    trainer = Trainer(started, objective, _engine(engine, started, context, deepspeed_config), context, micro_batch)
+    trainer = Trainer(
+        started,
+        objective,
+        _engine(options.engine, started, context, options.deepspeed_config),
+        context,
+        options.micro_batch,
+    )
     checkpoint = Checkpoint(out, key, trainer)
     # An engine may train a copy in a lower precision, or a part on each rank.
     frozen = {name: tensor.clone() for name, tensor in started.state_dict().items()}
-    losses = _train(trainer, checkpoint, checkpoint_every)
+    losses = _train(trainer, checkpoint, options.checkpoint_every)
     state = frozen | under("weight", trainer.engine.state())
     started.float().load_state_dict(state)
     description = {"prompt": name, "proportions": source.proportions().tolist(), "release": source.describe()}
     ranks.main(lambda: Model(started, description | {"settings": asdict(settings), "losses": losses}).save(out))
     checkpoint.remove()
-    return {
-        "model": str(out),
-        "prompt": name,
-        "output": started.output,
-        "steps": len(losses),
-        "loss": losses[-1] if losses else None,
-    }
+    loss = losses[-1] if losses else None
+    return FitResult(model=str(out), prompt=name, output=started.output, steps=len(losses), loss=loss)
+
+
+def check_fit(options: FitOptions, preset: str) -> tuple[str, Settings]:
+    """The prompt's name and its settings."""
+    if options.engine == "deepspeed":
+        read_config(options.deepspeed_config)
+    name = options.prompt or load_preset(preset).prompt
+    return name, load_prompt(name).defaults.overridden(options)
 
 
 def open_feature_map(release: Release, compute: Compute, extractor: str | None = None) -> FeatureMap:

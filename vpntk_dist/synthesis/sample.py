@@ -8,10 +8,12 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from vpntk_dist.api import command
+from vpntk_dist.api.sample import SampleResult, SampleSettings
 from vpntk_dist.common import seeds
-from vpntk_dist.common.errors import UserError, require_choice, require_range
+from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.ranks import Ranks
-from vpntk_dist.common.storage import Json, new_folder, require_new, write_bytes, write_json
+from vpntk_dist.common.storage import new_folder, require_new, write_bytes, write_json
 from vpntk_dist.embedding.release import parse_description
 from vpntk_dist.privacy.statement import STATEMENT, statement
 from vpntk_dist.synthesis.draws import CHUNK, noise_rows
@@ -20,40 +22,23 @@ from vpntk_dist.synthesis.model import Model
 from vpntk_dist.synthesis.prompts import FeaturePrompt, Prompt
 from vpntk_shards import write_folders, write_shards
 
-FORMATS = ("shards", "folders")
-MAX_COUNT = 10**8
 FOLDERS = "folders.json"
 PREVIEW, PREVIEW_CLASSES, PREVIEW_COLUMNS = "preview.png", 32, 12
 
 
-def sample(
-    model: str | Path,
-    out: str | Path,
-    *,
-    count: int,
-    seed: int = 0,
-    format: str = "shards",
-    generator: str | None = None,
-) -> Json:
-    """Write `count` synthetic samples, with the classes in their noisy proportions. It spends no privacy.
+@command(SampleSettings)
+def sample(settings: SampleSettings) -> SampleResult:
+    """Write synthetic samples, with the classes in their noisy proportions. It spends no privacy.
 
-    Args:
-        model: The folder that `fit` wrote.
-        out: A new folder.
-        count: How many samples.
-        seed: With the same seed, the samples repeat, on any number of ranks.
-        format: `shards` or `folders`, for images. Feature vectors are one safetensors file.
-        generator: For a latent prompt, the generator that it was fitted on, if that was on another machine.
+    With the same seed they repeat, on any number of ranks. Only a latent prompt needs its generator again.
     """
-    ranks, out = Ranks.join(), Path(out)
-    require_range("--count", count, 1, MAX_COUNT)
-    require_choice("--format", format, FORMATS)
+    ranks, out, count, seed, format = Ranks.join(), Path(settings.out), settings.count, settings.seed, settings.format
     ranks.main(lambda: require_new(out))
-    source = ranks.each(lambda: Model.load(model))
+    source = ranks.each(lambda: Model.load(settings.model))
     prompt = source.prompt.to(ranks.device)
     if isinstance(prompt, FeaturePrompt) and format == "folders":
         raise UserError("This model yields feature vectors, which have no class folders. Leave --format out.")
-    ranks.each(lambda: prompt.attach(generator, ranks.device))
+    ranks.each(lambda: prompt.attach(settings.generator, ranks.device))
     ranks.agree([source.description, count, seed])
     labels = spread_labels(torch.tensor(source.description["proportions"], dtype=torch.float64), count, seed)
     chunks = generate(prompt, labels, seed, ranks)
@@ -67,7 +52,7 @@ def sample(
                 pass
 
     ranks.each(write)
-    return {"synthetic": str(out), "output": prompt.output, "count": count}
+    return SampleResult(synthetic=str(out), output=prompt.output, count=count)
 
 
 def spread_labels(proportions: Tensor, count: int, seed: int) -> Tensor:

@@ -1,11 +1,8 @@
-"""The settings of one fit."""
+"""The settings of one fit, with the prompt's defaults filled in."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from vpntk_dist.common.errors import UserError, require_choice, require_range
-
-LOSSES = ("mmd", "cosine", "mixed")
-OPTIMIZERS = ("adam", "sgd")
+from vpntk_dist.api.fit import FitOptions
 
 
 @dataclass(frozen=True)
@@ -32,13 +29,7 @@ class Settings:
     #: Whether the learning rate falls to zero along half a cosine.
     decay: bool = False
 
-    def __post_init__(self) -> None:
-        require_range("--steps", self.steps, 0, 10**9)
-        require_range("--batch-size", self.batch_size, 1, 2**24)
-        require_range("--bank", self.bank, 2, 2**20)
-        require_range("--alpha", self.alpha, 0)
-        for flag, value in (("--lr", self.lr), ("--kappa", self.kappa)):
-            if not 0 < value < float("inf"):
-                raise UserError(f"{flag} must be a positive number, not {value}.")
-        require_choice("--loss", self.loss, LOSSES)
-        require_choice("--optimizer", self.optimizer, OPTIMIZERS)
+    def overridden(self, options: FitOptions) -> "Settings":
+        """With each value that the user gave."""
+        given = {name: value for name, value in options.keywords().items() if value is not None}
+        return replace(self, **{name: given[name] for name in vars(self) if name in given})

@@ -1,30 +1,35 @@
 """The options of the five stages, sorted and checked before any of them runs. `run` and `sweep` share this."""
 
 import logging
-from dataclasses import replace
-from inspect import Parameter, signature
+from inspect import signature
 from pathlib import Path
 
 import torch
 
-from vpntk_dist.common.errors import UserError, require_choice, require_range
+from vpntk_dist.api._steps import Steps
+from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.storage import Json
-from vpntk_dist.embedding.embed import embed
-from vpntk_dist.embedding.presets import NO_EXTRACTOR, load_preset
-from vpntk_dist.evaluation.evaluate import CLASSIFIERS, evaluate
-from vpntk_dist.privacy.calibration import Guarantee
-from vpntk_dist.synthesis.deepspeed_engine import read_config
-from vpntk_dist.synthesis.fit import ENGINES, fit
+from vpntk_dist.embedding.presets import load_preset
 from vpntk_dist.synthesis.generators import load_generator
 from vpntk_dist.synthesis.prompts import load_prompt
-from vpntk_dist.synthesis.sample import FORMATS, MAX_COUNT, sample
 from vpntk_dist.workflows.packing import pack
 from vpntk_shards import is_celeba, open_shards, splits
 
 logger = logging.getLogger("vpntk")
 #: These change how a stage runs and not what it makes, so a rerun may change them.
 _FREE = {
-    *("backend", "precision", "batch_size", "workers", "budget", "classes_are_public", "cache"),
+    *(
+        "backend",
+        "precision",
+        "batch_size",
+        "workers",
+        "budget",
+        "classes_are_public",
+        "cache",
+        "fresh_ledger",
+        "generator_is_public",
+        "ntk_network",
+    ),
     *("engine", "deepspeed_config", "micro_batch", "checkpoint_every"),
 }
 
@@ -34,22 +39,8 @@ def decisive(options: Json) -> Json:
     return {name: value for name, value in options.items() if name not in _FREE}
 
 
-def by_stage(options: Json, cache: Path) -> dict[str, Json]:
-    """Each stage's keywords, with its defaults filled in."""
-    stages: dict[str, Json] = {}
-    for function in (pack, embed, fit, sample, evaluate):
-        stages[function.__name__] = {
-            name: parameter.default if options.get(name) is None else options[name]
-            for name, parameter in signature(function).parameters.items()
-            if parameter.kind is Parameter.KEYWORD_ONLY and name not in ("dry_run", "test_out", "test")
-        }
-    if unknown := set(options).difference(*stages.values()):
-        raise UserError(f"There is no option {min(unknown)!r}. Use those of pack, embed, fit, sample and evaluate.")
-    stages["fit"]["batch_size"] = None
-    stages["embed"]["cache"] = stages["evaluate"]["cache"] = options.get("cache") or cache
-    if options.get("extractor") == NO_EXTRACTOR:
-        stages["evaluate"]["extractor"] = None
-    return stages
+def by_stage(steps: Steps) -> dict[str, Json]:
+    return {step: options.keywords() for step, options in vars(steps).items()}
 
 
 def check_sources(
@@ -81,16 +72,7 @@ def check_sources(
 def check_options(stages: dict[str, Json]) -> None:
     """Find the later stages' mistakes before any privacy is spent."""
     embedding, fitting, sampling, scoring = (stages[name] for name in ("embed", "fit", "sample", "evaluate"))
-    Guarantee(embedding["epsilon"], embedding["delta"], embedding["unit"] or "image", embedding["adjacency"])
     prompt = load_prompt(fitting["prompt"] or load_preset(embedding["preset"]).prompt)
-    replace(prompt.defaults, **{k: v for k, v in fitting.items() if hasattr(prompt.defaults, k) and v is not None})
-    require_choice("--engine", fitting["engine"], ENGINES)
-    if fitting["engine"] == "deepspeed":
-        read_config(fitting["deepspeed_config"])
-    require_range("--count", sampling["count"], 1, MAX_COUNT)
-    require_choice("--format", sampling["format"], FORMATS)
-    require_choice("--classifier", scoring["classifier"] or "cnn", CLASSIFIERS)
-    require_range("--fidelity", scoring["fidelity"], 0)
     if prompt.output == "features" and (sampling["format"] == "folders" or scoring["classifier"] == "cnn"):
         raise UserError(
             "This preset yields feature vectors. For --format folders or --classifier cnn, use --preset images."

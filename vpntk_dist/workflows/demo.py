@@ -1,12 +1,15 @@
-"""`demo`: every stage on scikit-learn's bundled digits, with no download."""
+"""`demo`: every step on scikit-learn's bundled digits, with no download."""
 
 from pathlib import Path
 
 import numpy as np
 from sklearn.datasets import load_digits
 
+from vpntk_dist.api import command
+from vpntk_dist.api.demo import DemoSettings
+from vpntk_dist.api.run import RunResult
 from vpntk_dist.common.ranks import Ranks
-from vpntk_dist.common.storage import Json, new_folder
+from vpntk_dist.common.storage import new_folder
 from vpntk_dist.workflows import run_folder
 from vpntk_dist.workflows.run import run
 from vpntk_shards import write_folders
@@ -16,19 +19,30 @@ CLASSES = [str(digit) for digit in range(10)]
 EPSILON = 10.0
 
 
-def demo(out: str | Path) -> Json:
+@command(DemoSettings)
+def demo(settings: DemoSettings) -> RunResult:
     """Treat the 1,797 digits as private, and `run` the `images` preset on them, without an extractor."""
-    source = Path(out) / "private" / "digits"
+    out = Path(settings.out)
+    source = out / "private" / "digits"
 
     def write_source() -> None:
-        run_folder.prepare(Path(out))
+        run_folder.prepare(out)
         if not source.exists():
             with new_folder(source) as folder:
                 write_digits(folder)
 
     Ranks.join().main(write_source)
-    options = {"classes": CLASSES, "test_fraction": 0.2, "size": 16, "extractor": "none", "fidelity": 0}
-    return run(source, out, epsilon=EPSILON, count=5000, **options)  # type: ignore[arg-type]
+    return run(
+        source,
+        out,
+        epsilon=EPSILON,
+        count=5000,
+        classes=CLASSES,
+        test_fraction=0.2,
+        size=16,
+        extractor="none",
+        fidelity=0,
+    )
 
 
 def write_digits(folder: Path) -> None:

@@ -2,6 +2,9 @@
 
 from pathlib import Path
 
+from vpntk_dist.api import command
+from vpntk_dist.api.budget import BudgetResult, BudgetSettings
+from vpntk_dist.api.inspect import Description, InspectSettings
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.storage import Json, read_json
 from vpntk_dist.privacy.ledger import Ledger
@@ -16,13 +19,18 @@ _DESCRIPTIONS = {
 }
 
 
-def inspect(path: str | Path) -> Json:
+@command(InspectSettings)
+def inspect(settings: InspectSettings) -> Description:
     """Describe shards, a release, a model, a synthetic set, a run or a ledger."""
+    return Description(_describe(settings.path))
+
+
+def _describe(path: str | Path) -> Json:
     place = Path(path)
     if place.is_file() and (
         place.name in (*_DESCRIPTIONS, "manifest.json") or place.suffix in (".safetensors", ".tar")
     ):
-        return inspect(place.parent)
+        return _describe(place.parent)
     if place.is_file():
         return Ledger(place).summary()
     for name, kind in _DESCRIPTIONS.items():
@@ -39,11 +47,12 @@ def inspect(path: str | Path) -> Json:
     raise UserError(f"{path} {cause}. Give shards, a release, a model, a synthetic set, a run or a ledger.")
 
 
-def budget(ledger: str | Path, *, raise_to: float, reason: str) -> Json:
+@command(BudgetSettings)
+def budget(settings: BudgetSettings) -> BudgetResult:
     """Raise a ledger's budget. The ledger keeps the old value, the time and the reason."""
-    book = Ledger(ledger)
-    book.raise_budget(raise_to, reason)
-    return book.summary()
+    book = Ledger(settings.ledger)
+    book.raise_budget(settings.raise_to, settings.reason)
+    return BudgetResult(book.summary())
 
 
 def _shards(path: str | Path) -> Json:

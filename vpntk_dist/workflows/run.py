@@ -5,6 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from vpntk_dist.api import command
+from vpntk_dist.api.run import RunResult, RunSettings
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.storage import Json, read_json, write_json
 from vpntk_dist.embedding.embed import embed
@@ -21,31 +23,11 @@ from vpntk_shards import open_shards
 logger = logging.getLogger("vpntk")
 
 
-def run(
-    source: str | Path,
-    out: str | Path,
-    *,
-    epsilon: float,
-    test: str | Path | None = None,
-    test_labels: str | Path | None = None,
-    count: int = 20_000,
-    **options: Any,
-) -> Json:
-    """Go from labelled images to a synthetic set and a report. The same call goes on where it stopped.
-
-    `out/public` is safe to hand over as it is. `out/private` holds the shards, the ledger and the scores.
-
-    Args:
-        source: What `pack` takes, or packed shards.
-        out: A new folder, or that of an earlier run with the same options.
-        epsilon: The guarantee of the one release.
-        test: Real test images. The default is the source's test split if it has one, or `test_fraction` of it.
-        test_labels: The table that labels `test`, where that is neither class folders nor of the source's kind.
-        count: How many synthetic samples. The default does not depend on the private count.
-        options: Any keyword of `pack`, `embed`, `fit`, `sample` or `evaluate`. `batch_size` is `embed`'s.
-    """
-    ranks, out = Ranks.join(), Path(out)
-    given = by_stage({**options, "epsilon": epsilon, "count": count}, out / "private" / "cache")
+@command(RunSettings)
+def run(settings: RunSettings) -> RunResult:
+    """Go from labelled images to a synthetic set and a report. The same call goes on where it stopped."""
+    ranks, out, given = Ranks.join(), Path(settings.out), by_stage(settings.of_steps())
+    source, test, test_labels = settings.source, settings.test, settings.test_labels
     ranks.main(lambda: check_sources(source, test, test_labels, given))
     ranks.main(lambda: check_options(given))
     ranks.main(lambda: run_folder.prepare(out))
@@ -80,7 +62,7 @@ def run(
     if real is None:
         if ranks.is_main:
             logger.warning("There are no test images, so nothing is scored. Run again with --test.")
-        return {"public": str(out / "public"), "report": str(report)}
+        return RunResult(public=str(out / "public"), report=str(report))
 
     named = {"test": test and absolute(test), **given["evaluate"]}
     stage(SCORES, named, lambda: ranks.main(lambda: _score(out, shards, real, given["evaluate"])))
@@ -88,7 +70,7 @@ def run(
     report = out / "private" / "report.html"
     ranks.main(lambda: write_report(report, out / MODEL, out / SYNTHETIC, scores))
     places = {"public": str(out / "public"), "report": str(report)}
-    return {**scores["synthetic"], "real_accuracy": scores["real"]["accuracy"], **places}
+    return RunResult(scores["synthetic"], real_accuracy=scores["real"]["accuracy"], **places)
 
 
 def _pack(source: str | Path, out: Path, **options: Any) -> None:

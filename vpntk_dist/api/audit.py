@@ -1,0 +1,34 @@
+from vpntk_dist.api import Command, Result
+from vpntk_dist.api._shared import MAX_SIZE, Computing
+from vpntk_dist.api.embed import ReleaseOptions
+from vpntk_dist.common.options import option
+
+
+class AuditSettings(Computing, ReleaseOptions, Command):
+    """Test the guarantee on neighbouring made-up data sets."""
+
+    function = "vpntk_dist.checks.audit:audit"
+    epsilon: float = option("E", "the guarantee to test", default=1.0)
+    size: int = option("PX", "the images' side", default=32, low=1, high=MAX_SIZE)
+    extractor: str | None = option(
+        "NAME",
+        "as for embed (default: an untrained ResNet-18, which needs no download)",
+        default=None,
+        may_be_path=True,
+    )
+    trials: int = option("N", "draws of noise for the lower bound on ε", default=100_000, low=100, high=10**7)
+    confidence: float = option("P", "of that bound", default=0.95, low=0.5, high=1 - 1e-9)
+
+
+class AuditResult(Result):
+    passed: bool
+    checks: dict[str, bool]
+    largest_contribution: float
+    largest_change: float
+    sensitivity: float
+    measured_noise_std: float
+    noise_std: float
+    epsilon_lower_bound: float
+
+
+PLUGIN = AuditSettings

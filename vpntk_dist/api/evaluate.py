@@ -1,0 +1,50 @@
+from pathlib import Path
+
+from vpntk_dist.api import Command, Result
+from vpntk_dist.api._shared import MAX_SIZE, Cached, Seeded
+from vpntk_dist.common.options import option
+
+
+class EvaluateOptions(Cached, Seeded):
+    classifier: str | None = option(
+        "", "what is trained (default: cnn for images, linear for features)", default=None, choices=("linear", "cnn")
+    )
+    size: int | None = option(
+        "PX", "the side at which images are compared (default: the synthetic set's)", default=None, low=1, high=MAX_SIZE
+    )
+    extractor: str | None = option(
+        "NAME",
+        "for the linear classifier (default: ResNet-18, or the one that a feature set names)",
+        default=None,
+        may_be_path=True,
+    )
+    fidelity: int = option(
+        "N", "images for the Fréchet distance, precision and recall; 0 skips them", default=500, low=0
+    )
+    fidelity_extractor: str | None = option(
+        "NAME", "their space (default facebook/dinov2-small)", default=None, may_be_path=True
+    )
+
+
+class EvaluateSettings(EvaluateOptions, Command):
+    """Train on a synthetic set, and score on real images."""
+
+    function = "vpntk_dist.evaluation.evaluate:evaluate"
+    synthetic: str | Path = option(
+        "SYNTHETIC", "what sample wrote, or real shards for real data's score", kw_only=False, form="argument"
+    )
+    test: str | Path = option("SHARDS", "real test images")
+
+
+class EvaluateResult(Result):
+    """Private: measured on real data."""
+
+    accuracy: float
+    recall: dict[str, float | None]
+    classifier: str
+    size: int
+    test_images: int
+    fidelity: dict[str, float] | None
+
+
+PLUGIN = EvaluateSettings

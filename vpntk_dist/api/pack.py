@@ -1,0 +1,44 @@
+from collections.abc import Sequence
+from pathlib import Path
+
+from vpntk_dist.api import Command, Result
+from vpntk_dist.api._shared import NEW_FOLDER, Ledgered
+from vpntk_dist.common.options import option
+
+SOURCE = "class folders, a CelebA root, images with --labels, Parquet, or a MedMNIST .npz"
+
+
+class PackOptions(Ledgered):
+    task: str | None = option("gender|hair|ATTRIBUTE", "what CelebA's classes are", default=None)
+    split: str | None = option("train|valid|test", "where the source has splits (default train)", default=None)
+    labels: str | Path | None = option(
+        "FILE", "a table with the columns file, label and, if known, person", default=None
+    )
+    classes: Sequence[str] | None = option("A,B,…", "declare the class names, in index order", default=None)
+    persons: str | Path | None = option("FILE", "a table of files and persons", default=None)
+    shard_size: int = option("IMAGES", "images in each tar", default=4096)
+    test_fraction: float | None = option("F", "the share of images, or of persons, set aside for testing", default=None)
+
+
+class PackSettings(PackOptions, Command):
+    """Turn labelled images into private shards."""
+
+    function = "vpntk_dist.workflows.packing:pack"
+    source: str | Path = option("SOURCE", SOURCE, kw_only=False, form="argument")
+    out: str | Path = option("SHARDS", NEW_FOLDER, kw_only=False)
+    test_out: str | Path | None = option("SHARDS", "where --test-fraction goes", default=None)
+
+
+class PackResult(Result):
+    """Private: it holds exact counts and file names."""
+
+    private: str
+    shards: str
+    count: int
+    test_count: int
+    classes: list[str]
+    class_counts: list[int]
+    persons: int | None
+
+
+PLUGIN = PackSettings
