@@ -8,13 +8,18 @@ of L2 norm at most its weight. A row that is not finite, or whose label is outsi
 interpreter. Triton is imported on first use.
 """
 
+import sys
+
 from vpntk_kernels.module_ntk import module_ntk_sums
 from vpntk_kernels.moments import mean_sums, moment_sums
-from vpntk_kernels.network import Network
-from vpntk_kernels.ntk import ntk_sums
+from vpntk_kernels.ntk import network, ntk_sums
+from vpntk_kernels.ntk.network import Network
 from vpntk_kernels.outer import outer_sums, unpack_outer
 from vpntk_kernels.residual import residual_sums
 from vpntk_kernels.resize import stretch
+
+# The path that `Network` had in version 0.1.
+sys.modules[f"{__name__}.network"] = network
 
 __all__ = [
     "Network",

@@ -16,11 +16,16 @@ def uses_triton(backend: str, device: torch.device) -> bool:
     return backend == "triton" or (backend == "auto" and device.type == "cuda")
 
 
-@functools.cache
 def implementation(name: str, triton: bool) -> ModuleType:
-    """The module `<name>_triton` or `<name>_twin`. Where both exist, they define the same functions."""
+    """The module `<name>.kernel` or `<name>.twin`, which define the same functions."""
+    return load(f"{name}.{'kernel' if triton else 'twin'}")
+
+
+@functools.cache
+def load(name: str) -> ModuleType:
+    """A module of this package, imported on first use since it may need Triton."""
     try:
-        return importlib.import_module(f"vpntk_kernels.{name}_{'triton' if triton else 'twin'}")
+        return importlib.import_module(f"vpntk_kernels.{name}")
     except ModuleNotFoundError as error:
         if error.name != "triton":
             raise

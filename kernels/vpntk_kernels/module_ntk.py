@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from vpntk_kernels import groups_twin, moments_twin
 from vpntk_kernels.backend import check_rows, no_rows
-from vpntk_kernels.powers_twin import power_sums
+from vpntk_kernels.groups import twin as groups_twin
+from vpntk_kernels.moments import twin as moments_twin
+from vpntk_kernels.powers.twin import power_sums
 from vpntk_kernels.rounding import reciprocal, shrunk, true_fp32
 
 CHUNK_ELEMENTS = 2**24

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from vpntk_kernels.network import LAYER_NORM_EPS, Network
+from vpntk_kernels.ntk.network import LAYER_NORM_EPS, Network
 
 
 def ntk_sums(

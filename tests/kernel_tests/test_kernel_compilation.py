@@ -19,13 +19,10 @@ TENSOR_CORES = {80: "mma.sync", 90: "wgmma.mma_async"}
 def all_kernels():
     """The Triton functions that some host function names. The others are called only by kernels."""
     found = set()
-    for entry in pkgutil.iter_modules(vpntk_kernels.__path__):
-        if entry.name.endswith("_triton"):
-            members = vars(importlib.import_module(f"vpntk_kernels.{entry.name}"))
-            named = {
-                name for value in members.values() if inspect.isfunction(value) for name in value.__code__.co_names
-            }
-            found |= {members[name] for name in named if isinstance(members.get(name), triton.JITFunction)}
+    for entry in pkgutil.walk_packages(vpntk_kernels.__path__, "vpntk_kernels."):
+        members = vars(importlib.import_module(entry.name))
+        named = {name for value in members.values() if inspect.isfunction(value) for name in value.__code__.co_names}
+        found |= {members[name] for name in named if isinstance(members.get(name), triton.JITFunction)}
     return found
 
 

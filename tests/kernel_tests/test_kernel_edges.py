@@ -19,7 +19,7 @@ from kernel_tests.cases import (
     with_gradient,
 )
 from vpntk_kernels import Network, mean_sums, module_ntk_sums, ntk_sums, tiles, unpack_outer
-from vpntk_kernels.backend import implementation
+from vpntk_kernels.backend import implementation, load
 
 # Between them, these launch every kernel of the sums.
 FAMILIES = ("plain", "layer_norm", "moment", "outer")
@@ -146,10 +146,10 @@ def test_bad_networks_and_packings_are_refused():
 
 
 def test_without_triton_the_twin_works_and_the_error_names_the_fix(monkeypatch):
-    for name in [name for name in sys.modules if name.startswith("vpntk_kernels.") and name.endswith("_triton")]:
+    for name in [name for name in sys.modules if name.startswith("vpntk_kernels.") and name.endswith(".kernel")]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "triton", None)
-    implementation.cache_clear()
+    load.cache_clear()
     rows = make_rows(2, 3, 1, torch.float32)
     assert mean_sums(*rows, 1, backend="torch").any()
     with pytest.raises(ModuleNotFoundError, match="use backend 'torch'"):

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from vpntk_kernels.groups_twin import rows_per_chunk
-from vpntk_kernels.powers_twin import power_sums
+from vpntk_kernels.groups.twin import rows_per_chunk
+from vpntk_kernels.powers.twin import power_sums
 from vpntk_kernels.rounding import LARGEST_NTK_SQUARE, shrunk
 
 

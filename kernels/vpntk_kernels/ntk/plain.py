@@ -19,10 +19,10 @@ import triton.language as tl
 from torch import Tensor
 
 from vpntk_kernels import rounding, tiles
-from vpntk_kernels.blocks_triton import lift, matmul, span, truncate
-from vpntk_kernels.groups_triton import Groups, group, members, piece
+from vpntk_kernels.blocks import lift, matmul, span, truncate
+from vpntk_kernels.groups.kernel import Groups, group, members, piece
 from vpntk_kernels.launch import launch
-from vpntk_kernels.network import Operands
+from vpntk_kernels.ntk.network import Operands
 
 # The allowance grows with d. Up to this length it shrinks a row by less than bf16's own rounding does.
 LONGEST_ON_CHIP = 512

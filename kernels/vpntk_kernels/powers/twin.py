@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from vpntk_kernels.groups_twin import rows_per_chunk
+from vpntk_kernels.groups.twin import rows_per_chunk
 
 
 def power_sums(x: Tensor, fourth: bool = False) -> Tensor:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from vpntk_kernels.groups_twin import Groups, rows_per_chunk
+from vpntk_kernels.groups.twin import Groups, rows_per_chunk
 
 
 def sums(x: Tensor, ratios: Tensor, scale: Tensor, groups: Groups) -> Tensor:

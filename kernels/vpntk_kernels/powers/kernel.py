@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vpntk_kernels import tiles
-from vpntk_kernels.blocks_triton import span
+from vpntk_kernels.blocks import span
 from vpntk_kernels.launch import launch
 
 STEPS_PER_PIECE = 16

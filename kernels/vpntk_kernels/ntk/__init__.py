@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from vpntk_kernels import factors_twin
-from vpntk_kernels.backend import check_rows, implementation, no_rows, unit_stride, uses_triton
-from vpntk_kernels.network import Network, Operands
+from vpntk_kernels.backend import check_rows, implementation, load, no_rows, unit_stride, uses_triton
+from vpntk_kernels.ntk import twin
+from vpntk_kernels.ntk.network import Network, Operands
 from vpntk_kernels.rounding import LARGEST_NTK_SQUARE, shrunk, true_fp32
 
 
@@ -61,7 +61,7 @@ class _PlainSums(torch.autograd.Function):
         surrogate: float,
         keep: bool,
     ) -> Tensor:
-        sums, trace = implementation("plain", True).forward(x, labels, weights, network, classes, keep)
+        sums, trace = load("ntk.plain").forward(x, labels, weights, network, classes, keep)
         ctx.save_for_backward(x, labels)  # the trace holds the labels too, but only this notices a change in place
         ctx.rest = trace, network, surrogate
         return sums
@@ -69,7 +69,7 @@ class _PlainSums(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        dx = implementation("plain_backward", True).backward(grad.contiguous(), ctx.saved_tensors[0], *ctx.rest)
+        dx = load("ntk.plain_backward").backward(grad.contiguous(), ctx.saved_tensors[0], *ctx.rest)
         return dx, None, None, None, None, None, None
 
 
@@ -95,7 +95,7 @@ class _LayerSums(torch.autograd.Function):
         surrogate: float,
         triton: bool,
     ) -> Tensor:
-        factors, powers, products = (implementation(name, triton) for name in ("factors", "powers", "products"))
+        factors, powers, products = (implementation(name, triton) for name in ("ntk", "powers", "products"))
         with true_fp32(x.device):
             z = factors.preactivate(x, network)
             slopes, inputs = factors.factors(z, network)
@@ -129,7 +129,7 @@ class _LayerSums(torch.autograd.Function):
         with true_fp32(x.device):
             with torch.enable_grad():
                 z = z.detach().requires_grad_()
-                layers = _layers(x.detach().float(), *factors_twin.factors(z, network, surrogate), network)
+                layers = _layers(x.detach().float(), *twin.factors(z, network, surrogate), network)
             p = torch.zeros_like(scale)
             pulls = []
             for index, ((g, a), block) in enumerate(zip(layers, _blocks(grad, layers), strict=True)):

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from vpntk_kernels.groups_twin import Groups
+from vpntk_kernels.groups.twin import Groups
 
 
 def layer_sums(left: Tensor, right: Tensor, scale: Tensor, groups: Groups, out: Tensor) -> None:

@@ -12,7 +12,7 @@ and the layer before it has g₁ = 1[z₁ > 0] ⊙ (g₂·W₂).
 import torch
 from torch import Tensor
 
-from vpntk_kernels.network import LAYER_NORM_EPS, Operands
+from vpntk_kernels.ntk.network import LAYER_NORM_EPS, Operands
 
 
 def preactivate(x: Tensor, network: Operands) -> Tensor:

@@ -1,4 +1,4 @@
-"""The factors of a network's per-sample gradient, in Triton. `factors_twin` gives the formulas.
+"""The factors of a network's per-sample gradient, in Triton. `twin` gives the formulas.
 
 Bias, ReLU and mask are epilogues of the products, and one kernel takes the last hidden layer from z to ĥ and g. Only
 the first layer runs in half precision: rounding its output would flip masks in the second.
@@ -10,9 +10,9 @@ import triton.language as tl
 from torch import Tensor
 
 from vpntk_kernels import tiles
-from vpntk_kernels.blocks_triton import matmul, span
+from vpntk_kernels.blocks import matmul, span
 from vpntk_kernels.launch import launch
-from vpntk_kernels.network import LAYER_NORM_EPS, Operands
+from vpntk_kernels.ntk.network import LAYER_NORM_EPS, Operands
 
 
 def preactivate(x: Tensor, network: Operands) -> Tensor:

@@ -1,4 +1,4 @@
-"""The gradient of the plain network's NTK sums with respect to x, fused, in Triton. The names are `plain_triton`'s.
+"""The gradient of the plain network's NTK sums with respect to x, fused, in Triton. The names are `plain`'s.
 
 For a class's gradient [G; G_b; G_h; G_o], and σ' the slope of sigmoid(surrogate·z), or 0 in the exact mode:
 
@@ -17,12 +17,12 @@ import triton.language as tl
 from torch import Tensor
 
 from vpntk_kernels import tiles
-from vpntk_kernels.blocks_triton import matmul, span
-from vpntk_kernels.groups_triton import grouped_matmul, members
+from vpntk_kernels.blocks import matmul, span
+from vpntk_kernels.groups.kernel import grouped_matmul, members
 from vpntk_kernels.launch import launch
-from vpntk_kernels.network import Operands
-from vpntk_kernels.plain_triton import Trace
-from vpntk_kernels.products_triton import class_matmul
+from vpntk_kernels.ntk.network import Operands
+from vpntk_kernels.ntk.plain import Trace
+from vpntk_kernels.products.kernel import class_matmul
 
 
 def backward(grad: Tensor, x: Tensor, trace: Trace, network: Operands, surrogate: float) -> Tensor:

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from vpntk_kernels import tiles
 from vpntk_kernels.backend import unit_stride
-from vpntk_kernels.blocks_triton import lift, span, truncate
-from vpntk_kernels.groups_triton import Groups, grouped_matmul, members, piece
+from vpntk_kernels.blocks import lift, span, truncate
+from vpntk_kernels.groups.kernel import Groups, grouped_matmul, members, piece
 from vpntk_kernels.launch import launch
 
 

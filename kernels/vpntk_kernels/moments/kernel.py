@@ -10,10 +10,10 @@ import triton.language as tl
 from torch import Tensor
 
 from vpntk_kernels import tiles
-from vpntk_kernels.blocks_triton import span
-from vpntk_kernels.groups_triton import Groups, members, piece
+from vpntk_kernels.blocks import span
+from vpntk_kernels.groups.kernel import Groups, members, piece
 from vpntk_kernels.launch import launch
-from vpntk_kernels.powers_triton import pieces_of
+from vpntk_kernels.powers.kernel import pieces_of
 
 
 def sums(x: Tensor, ratios: Tensor, scale: Tensor, groups: Groups) -> Tensor:

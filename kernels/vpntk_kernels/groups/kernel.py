@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from vpntk_kernels import tiles
-from vpntk_kernels.blocks_triton import matmul, span
+from vpntk_kernels.blocks import matmul, span
 from vpntk_kernels.launch import launch
 
 

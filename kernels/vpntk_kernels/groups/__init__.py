@@ -1,0 +1,1 @@
+"""Rows grouped by class, for the sums that several operations take."""

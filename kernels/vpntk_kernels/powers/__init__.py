@@ -1,0 +1,1 @@
+"""Sums of powers along each row, from which every norm is taken."""

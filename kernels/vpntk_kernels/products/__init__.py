@@ -1,0 +1,1 @@
+"""Matrix products grouped by class."""
