@@ -4,6 +4,8 @@ import pytest
 
 from support import SMALL, charges
 from vpntk_dist import UserError, budget, embed, inspect
+from vpntk_dist.common.storage import FORMAT_VERSION
+from vpntk_dist.privacy.accountant import Spend, calibrate
 from vpntk_dist.privacy.calibration import Guarantee, epsilon_for
 from vpntk_dist.privacy.ledger import Ledger
 
@@ -16,12 +18,12 @@ def test_releases_compose_exactly(tmp_path):
     assert inspect(ledger.path)["epsilon_spent"] == pytest.approx(expected)
 
 
-def test_no_stage_is_drawn_twice_or_out_of_turn(tmp_path):
+def test_no_round_is_drawn_twice_or_out_of_turn(tmp_path):
     ledger = Ledger(tmp_path / "ledger.json")
     ledger.draw("a", 0, Guarantee(1))
-    for charge, stage in [("a", 0), ("a", 2), ("b", 1)]:
+    for charge, round in [("a", 0), ("a", 2), ("b", 1)]:
         with pytest.raises(UserError, match="does not permit"):
-            ledger.draw(charge, stage, Guarantee(1))
+            ledger.draw(charge, round, Guarantee(1))
     ledger.draw("a", 1, Guarantee(1))
     assert ledger.totals()["epsilon_spent"] == pytest.approx(1)
 
@@ -45,9 +47,47 @@ def test_a_ledger_fixes_its_terms(shards, tmp_path):
         embed(shards, tmp_path / "b", epsilon=1, adjacency="add-remove", **SMALL)
 
 
-@pytest.mark.parametrize("text", ["", "{", "[]", json.dumps({"kind": "ledger", "format_version": 2})])
+@pytest.mark.parametrize("text", ["", "{", "[]", json.dumps({"kind": "ledger", "format_version": 99})])
 def test_a_damaged_or_newer_ledger_is_never_started_afresh(shards, tmp_path, text):
     (shards / "ledger.json").write_text(text)
     with pytest.raises(UserError, match=r"ledger\.json"):
         embed(shards, tmp_path / "release", epsilon=1, **SMALL)
     assert (shards / "ledger.json").read_text() == text and not (tmp_path / "release").exists()
+
+
+def test_the_total_is_stated_at_the_ledgers_delta(tmp_path):
+    ledger = Ledger(tmp_path / "ledger.json")
+    ledger.create(Guarantee(1, 1e-7))
+    for round in range(50):
+        ledger.draw("a", round, Guarantee(1, 1e-3))
+    for totals in ledger.totals(), ledger.preview(Guarantee(1, 1e-3), None):
+        assert (totals["ledger_delta"], totals["releases"]) == (1e-7, 1)
+        assert totals["epsilon_spent"] == pytest.approx(epsilon_for(Guarantee(1, 1e-3).sigma, 1e-7))
+
+
+def test_creating_a_ledger_again_keeps_its_charges_and_events(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    ledger = Ledger("~/books/ledger.json")
+    ledger.create(Guarantee(1))
+    ledger.record("fresh start", "other patients")
+    ledger.draw("a", 0, Guarantee(1))
+    ledger.create(Guarantee(2))
+    summary = Ledger(tmp_path / "books/ledger.json").summary()
+    assert summary["releases"] == 1 and [event["reason"] for event in summary["events"]] == ["other patients"]
+
+
+def test_a_version_1_ledger_takes_sampled_charges_up_to_its_budget(tmp_path):
+    old = {"id": "a", "time": "", "epsilon": 1, "delta": 1e-5, "sigma": Guarantee(1).sigma, "draws": 1}
+    terms = {"unit": "image", "adjacency": "replace", "delta": 1e-5, "budget": 1.6, "budget_changes": []}
+    ledger = Ledger(tmp_path / "ledger.json")
+    ledger.path.write_text(json.dumps({"kind": "ledger", "format_version": 1, **terms, "charges": [old]}))
+    spends = [calibrate(Guarantee(1), 0.1, 20)]
+    ledger.draw("b", 0, Guarantee(1), spends)
+    summary = ledger.summary()
+    assert summary["format_version"] == FORMAT_VERSION and summary["charges"][0] == old
+    assert summary["epsilon_spent"] == pytest.approx(epsilon_for(Guarantee(1).sigma / 2**0.5, 1e-5), rel=0.02)
+    ledger.admit(Guarantee(summary["epsilon_left"]))
+    for more in spends, [Spend(Guarantee(1.05 * summary["epsilon_left"]).sigma)]:
+        with pytest.raises(UserError, match="past its budget"):
+            ledger.draw("c", 0, Guarantee(1), more)
+    assert ledger.summary() == summary

@@ -1,7 +1,12 @@
-"""The record of every release made from a data set. Gaussian releases compose exactly: 1/σ² = Σ 1/σᵢ²."""
+"""The record of every release made from a data set.
 
-from collections.abc import Iterator
+A Gaussian release is charged as its `sigma`, and such charges compose exactly: 1/σ² = Σ 1/σᵢ². Any other is charged as
+its `spends`, which `accountant` composes with the rest. Version 1 has no `spends` and no `events`.
+"""
+
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -9,7 +14,8 @@ from filelock import FileLock, Timeout
 
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.storage import Json, read_json, write_json
-from vpntk_dist.privacy.calibration import Guarantee, check_epsilon, epsilon_for, sigma_for
+from vpntk_dist.privacy.accountant import Spend, epsilon_left, total_epsilon
+from vpntk_dist.privacy.calibration import Guarantee, check_epsilon
 
 SCOPE = "A ledger knows only what was charged to it. Packings of the same people should share one (--ledger)."
 LOCK_SECONDS = 60
@@ -19,16 +25,30 @@ class Ledger:
     """A JSON file that is locked for every change, and on disk before the change returns."""
 
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).resolve()  # A link and its target must share one lock and one file.
+        self.path = Path(path).expanduser().resolve()  # A link and its target must share one lock and one file.
 
-    def admit(self, guarantee: Guarantee) -> None:
+    def create(self, guarantee: Guarantee) -> None:
+        """Write an empty ledger with the guarantee's unit, adjacency and δ. One that exists keeps all it holds."""
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with self._locked():
+            self._write(self._read_for(guarantee, None))
+
+    def record(self, event: str, reason: str) -> None:
+        """Keep a dated note of an act, such as a fresh start, in a ledger that exists."""
+        self._read()
+        with self._locked():
+            state = self._read()
+            state["events"].append({"time": _now(), "event": event, "reason": reason})
+            self._write(state)
+
+    def admit(self, guarantee: Guarantee, spends: Sequence[Spend] = ()) -> None:
         """Refuse a release that this ledger would not take. Changes nothing."""
-        self._append(self._read_for(guarantee, None), "", guarantee)
+        self._append(self._read_for(guarantee, None), "", guarantee, spends)
 
-    def preview(self, guarantee: Guarantee, budget: float | None) -> Json:
-        """The totals now, and what a release would make of them. Changes nothing."""
+    def preview(self, guarantee: Guarantee, budget: float | None, spends: Sequence[Spend] = ()) -> Json:
+        """The totals now, and what a release, or else the given spends, would make of them. Changes nothing."""
         state = self._read_for(guarantee, budget)
-        after = _totals(state | {"charges": [*state["charges"], {"sigma": guarantee.sigma}]})["epsilon_spent"]
+        after = _spent(state, spends or [Spend(guarantee.sigma)])
         return _totals(state) | {"epsilon_after": after, "within_budget": _within(after, state["budget"])}
 
     def limit(self, guarantee: Guarantee, budget: float) -> None:
@@ -36,19 +56,22 @@ class Ledger:
         with self._locked():
             self._write(self._read_for(guarantee, budget))
 
-    def draw(self, charge: str, stage: int, guarantee: Guarantee) -> None:
-        """Permit one draw of noise. Stage 0 pays for the whole release, and no stage is permitted twice."""
+    def draw(self, charge: str, round: int, guarantee: Guarantee, spends: Sequence[Spend] = ()) -> None:
+        """Permit one draw of noise. Round 0 pays for the whole release, and no round is permitted twice.
+
+        A release that is not one Gaussian mechanism gives its `spends`, which are charged in place of its σ.
+        """
         with self._locked():
             state = self._read_for(guarantee, None)
-            if _draws(state, charge) != stage:
+            if _draws(state, charge) != round:
                 raise UserError(f"{self.path} does not permit this draw of noise. Run the command again.")
-            if stage == 0:
-                self._append(state, charge, guarantee)
+            if round == 0:
+                self._append(state, charge, guarantee, spends)
             next(entry for entry in state["charges"] if entry["id"] == charge)["draws"] += 1
             self._write(state)
 
     def draws(self, charge: str) -> int:
-        """How many stages have been permitted under a charge."""
+        """How many rounds have been permitted under a charge."""
         return _draws(self._read(), charge) if self.path.exists() else 0
 
     def raise_budget(self, budget: float, reason: str) -> None:
@@ -72,11 +95,12 @@ class Ledger:
         state = self._read()
         return state | _totals(state)
 
-    def _append(self, state: Json, charge: str, guarantee: Guarantee) -> None:
-        before = _totals(state)["epsilon_spent"]
-        entry = {"epsilon": guarantee.epsilon, "delta": guarantee.delta, "sigma": guarantee.sigma}
+    def _append(self, state: Json, charge: str, guarantee: Guarantee, spends: Sequence[Spend]) -> None:
+        before = _spent(state)
+        cost: Json = {"spends": [asdict(spend) for spend in spends]} if spends else {"sigma": guarantee.sigma}
+        entry = {"epsilon": guarantee.epsilon, "delta": guarantee.delta, **cost}
         state["charges"].append({"id": charge, "time": _now(), **entry, "draws": 0})
-        after = _totals(state)["epsilon_spent"]
+        after = _spent(state)
         if not _within(after, state["budget"]):
             raise UserError(
                 f"This release would bring the total in {self.path} from ε = {before:.4g} to {after:.4g}, past its "
@@ -85,8 +109,8 @@ class Ledger:
 
     def _read_for(self, guarantee: Guarantee, budget: float | None) -> Json:
         terms = {"unit": guarantee.unit, "adjacency": guarantee.adjacency}
-        fresh: Json = {**terms, "delta": guarantee.delta, "budget": None, "budget_changes": [], "charges": []}
-        state = self._read() if self.path.exists() else fresh
+        empty: Json = {"budget": None, "budget_changes": [], "events": [], "charges": []}
+        state = self._read() if self.path.exists() else {**terms, "delta": guarantee.delta, **empty}
         for name, value in terms.items():
             if state[name] != value:
                 raise UserError(
@@ -104,10 +128,13 @@ class Ledger:
         return state
 
     def _read(self) -> Json:
-        return read_json(self.path, "ledger", ("unit", "adjacency", "delta", "budget", "budget_changes", "charges"))
+        state = read_json(self.path, "ledger", ("unit", "adjacency", "delta", "budget", "budget_changes", "charges"))
+        state.setdefault("events", [])
+        return state
 
     def _write(self, state: Json) -> None:
-        write_json(self.path, "ledger", state)
+        # A file takes today's version when it changes, so that an older vpntk refuses what it would miscount.
+        write_json(self.path, "ledger", {key: value for key, value in state.items() if key != "format_version"})
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
@@ -126,16 +153,26 @@ def _within(epsilon: float, budget: float | None) -> bool:
     return budget is None or epsilon <= budget * (1 + 1e-9)
 
 
+def _spends(state: Json) -> list[Spend]:
+    parts = (entry.get("spends") or [{"sigma": entry["sigma"]}] for entry in state["charges"])
+    return [Spend(**spend) for part in parts for spend in part]
+
+
+def _spent(state: Json, more: Sequence[Spend] = ()) -> float:
+    return total_epsilon([*_spends(state), *more], state["delta"], state["adjacency"])
+
+
 def _totals(state: Json) -> Json:
-    """The ε spent, and the largest ε that one more release may have, both at the ledger's δ."""
+    """The ε spent, and the largest ε that one more Gaussian release may have, both at the ledger's δ."""
     delta, budget = state["delta"], state["budget"]
-
-    def epsilon(precision: float) -> float:
-        return epsilon_for(precision**-0.5, delta) if precision > 1e-15 else 0.0
-
-    spent = sum(entry["sigma"] ** -2 for entry in state["charges"])
-    left = None if budget is None else epsilon(sigma_for(budget, delta) ** -2 - spent)
-    return {"epsilon_spent": epsilon(spent), "budget": budget, "epsilon_left": left, "scope": SCOPE}
+    return {
+        "epsilon_spent": _spent(state),
+        "ledger_delta": delta,
+        "releases": len(state["charges"]),
+        "budget": budget,
+        "epsilon_left": None if budget is None else epsilon_left(_spends(state), budget, delta, state["adjacency"]),
+        "scope": SCOPE,
+    }
 
 
 def _change_budget(state: Json, budget: float, reason: str) -> None:
