@@ -2,26 +2,31 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from vpntk_dist.api import command
-from vpntk_dist.api.evaluate import EvaluateResult, EvaluateSettings
+from vpntk_dist.api.evaluate import FROM_SCRATCH, EvaluateResult, EvaluateSettings
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.storage import Json, read_json
+from vpntk_dist.embedding.presets import NO_EXTRACTOR
 from vpntk_dist.embedding.recipe import ExtractorSpec
 from vpntk_dist.embedding.release import parse_description
 from vpntk_dist.embedding.views import unit
 from vpntk_dist.embedding.weights import Weights, find_weights
-from vpntk_dist.evaluation import cnn
+from vpntk_dist.evaluation import cnn, resnet
 from vpntk_dist.evaluation import fidelity as closeness
-from vpntk_dist.evaluation.image_sets import load_features, load_pixels, opened
+from vpntk_dist.evaluation.image_sets import feature_rows, opened, pixel_rows
+from vpntk_dist.evaluation.intervals import intervals
 from vpntk_dist.evaluation.linear import linear_scores
 from vpntk_dist.evaluation.metrics import classification
+from vpntk_dist.evaluation.overlap import Overlap, find_overlap
+from vpntk_dist.evaluation.spool import spooled
 from vpntk_dist.synthesis import features_file
 from vpntk_dist.synthesis.sample import FOLDERS
 from vpntk_dist.workflows.inspection import inspect
@@ -29,7 +34,21 @@ from vpntk_shards import ShardSet, decode_square
 
 logger = logging.getLogger("vpntk")
 PROBE, PROBE_SIDE = "timm/resnet18.a1_in1k", 64
+#: The side at which `linear` takes pixels, when it has no extractor.
+PIXEL_SIDE = 16
 LABEL = "PRIVATE: these scores were measured on real data, and are outside the guarantee."
+
+
+class _Predictions(NamedTuple):
+    """For each readable test image: its class probabilities, its label and its place in the test set."""
+
+    scores: Tensor
+    labels: Tensor
+    places: Tensor
+    classes: Sequence[str]
+    size: int
+    classifier: str
+    extractor: str | None = None
 
 
 @command(EvaluateSettings)
@@ -38,21 +57,19 @@ def evaluate(settings: EvaluateSettings) -> EvaluateResult:
 
     Either may be shards or class folders. Real training shards in place of `synthetic` give real data's score.
     """
-    synthetic, test, classifier, size = settings.synthetic, settings.test, settings.classifier, settings.size
-    extractor, fidelity, cache = settings.extractor, settings.fidelity, settings.cache
-    with opened(test) as real:
-        if (Path(synthetic) / features_file.DESCRIPTION).exists():
-            if classifier == "cnn":
-                raise UserError(f"{synthetic} holds feature vectors, and a CNN needs images. Use --classifier linear.")
-            return EvaluateResult(_on_features(Path(synthetic), real, size, extractor, cache))
-        with opened(synthetic) as made:
-            size = size or _side(made, Path(synthetic))
-            space = _fidelity_space(settings.fidelity_extractor) if fidelity else None
-            if classifier == "linear":
-                result = _through_extractor(made, real, size, extractor or PROBE, cache)
-            else:
-                result = _from_scratch(made, real, size, settings.seed)
-            return EvaluateResult(result, fidelity=space and _fidelity(made, real, size, fidelity, space))
+    synthetic = Path(settings.synthetic)
+    with opened(settings.test) as real:
+        with opened(settings.train) if settings.train else nullcontext() as train:
+            overlap = train and find_overlap(train, real)
+        if (synthetic / features_file.DESCRIPTION).exists():
+            return EvaluateResult(_result(_on_features(synthetic, real, settings), overlap))
+        with opened(settings.synthetic) as made:
+            size = settings.size or _side(made, synthetic)
+            space = _fidelity_space(settings.fidelity_extractor) if settings.fidelity else None
+            result = _result(_on_images(made, real, size, settings), overlap)
+            return EvaluateResult(
+                result, fidelity=space and closeness.of_sets(made, real, size, settings.fidelity, space)
+            )
 
 
 def evaluate_real(train: str | Path, synthetic: Path, *, test: str | Path, **options: Any) -> Json:
@@ -60,29 +77,42 @@ def evaluate_real(train: str | Path, synthetic: Path, *, test: str | Path, **opt
     recipe, _, _ = parse_description(inspect(synthetic)["release"], synthetic)
     if not (synthetic / features_file.DESCRIPTION).exists():
         options.update(size=options.get("size") or recipe.size, fidelity=0)
-        return evaluate(train, test=test, **options)
+        return evaluate(train, test=test, train=train, **options)
     assert recipe.extractor is not None
     with opened(train) as made, opened(test) as real:
-        return _probe(made, real, recipe.size, recipe.extractor, options.get("extractor"), options.get("cache"))
+        found = _probe(made, real, recipe.size, recipe.extractor, options.get("extractor"), options.get("cache"))
+        return _result(found, find_overlap(made, real))
 
 
-def _on_features(
-    folder: Path, real: ShardSet, size: int | None, extractor: str | None, cache: str | Path | None
-) -> Json:
+def _on_features(folder: Path, real: ShardSet, settings: EvaluateSettings) -> _Predictions:
+    if settings.classifier in FROM_SCRATCH:
+        raise UserError(f"{folder} holds feature vectors, and a CNN needs images. Use --classifier linear.")
     made = features_file.FeatureSet.load(folder)
     recipe, _, classes = parse_description(made.release, folder)
-    if size not in (None, recipe.size):
-        raise UserError(f"{folder} holds the features of images at {recipe.size} px. Leave --size out.")
     assert recipe.extractor is not None
+    if settings.size not in (None, recipe.size):
+        raise UserError(f"{folder} holds the features of images at {recipe.size} px. Leave --size out.")
+    if settings.extractor == NO_EXTRACTOR:
+        raise UserError(
+            f"{folder} holds features of {recipe.extractor.name}, so the test images must pass through it too. "
+            "Leave --extractor out."
+        )
     indices = class_indices(classes, real)
-    features, labels = load_features(real, recipe.size, recipe.extractor, extractor, cache)
-    scores = linear_scores(made.features, made.labels, unit(features - made.centre), len(classes))
-    return _result(scores, indices[labels], classes, recipe.size, recipe.extractor.name)
+    test = feature_rows(real, recipe.size, recipe.extractor, settings.extractor, settings.cache)
+    scores = linear_scores(made.features, made.labels, unit(test.values - made.centre), len(classes))
+    return _Predictions(
+        scores, indices[test.labels], test.places, classes, recipe.size, "linear", recipe.extractor.name
+    )
 
 
-def _through_extractor(made: ShardSet, real: ShardSet, size: int, extractor: str, cache: str | Path | None) -> Json:
-    weights = find_weights(extractor)
-    return _probe(made, real, size, ExtractorSpec(weights.name, weights.sha256, max(size, PROBE_SIDE)), weights, cache)
+def _on_images(made: ShardSet, real: ShardSet, size: int, settings: EvaluateSettings) -> _Predictions:
+    if settings.classifier != "linear":
+        return _from_scratch(made, real, size, settings.classifier or "cnn", settings.seed)
+    if settings.extractor == NO_EXTRACTOR:
+        return _on_pixels(made, real, min(size, PIXEL_SIDE))
+    weights = find_weights(settings.extractor or PROBE)
+    spec = ExtractorSpec(weights.name, weights.sha256, max(size, PROBE_SIDE))
+    return _probe(made, real, size, spec, weights, settings.cache)
 
 
 def _probe(
@@ -92,25 +122,36 @@ def _probe(
     spec: ExtractorSpec,
     weights: Weights | str | None,
     cache: str | Path | None,
-) -> Json:
+) -> _Predictions:
     classes = made.manifest.classes
     indices = class_indices(classes, real)
-    features, labels = load_features(real, size, spec, weights, cache)
-    scores = linear_scores(*load_features(made, size, spec, weights, cache), features, len(classes))
-    return _result(scores, indices[labels], classes, size, spec.name)
+    test, train = (feature_rows(shards, size, spec, weights, cache) for shards in (real, made))
+    scores = linear_scores(train.values, train.labels, test.values, len(classes))
+    return _Predictions(scores, indices[test.labels], test.places, classes, size, "linear", spec.name)
 
 
-def _from_scratch(made: ShardSet, real: ShardSet, size: int, seed: int) -> Json:
+def _on_pixels(made: ShardSet, real: ShardSet, size: int) -> _Predictions:
+    classes = made.manifest.classes
+    indices = class_indices(classes, real)
+    test, train = pixel_rows(real, size), pixel_rows(made, size)
+    # Values lie in [−1, 1] / √width, so that no row's norm passes 1.
+    seen, unseen = (rows.values.flatten(1).div(127.5).sub_(1).div_(size * 3**0.5) for rows in (train, test))
+    scores = linear_scores(seen, train.labels, unseen, len(classes))
+    return _Predictions(scores, indices[test.labels], test.places, classes, size, "linear")
+
+
+def _from_scratch(made: ShardSet, real: ShardSet, size: int, classifier: str, seed: int) -> _Predictions:
     classes, size = made.manifest.classes, min(max(size, cnn.LEAST_SIDE), cnn.LARGEST_SIDE)
     indices = class_indices(classes, real)
-    images, labels = load_pixels(real, size)
-    scores = cnn.cnn_scores(*load_pixels(made, size), images, len(classes), seed, Ranks.alone())
-    return _result(scores, indices[labels], classes, size, None)
+    recipe = resnet.resnet_scores if classifier == "resnet" else cnn.cnn_scores
+    with spooled(real, size) as test, spooled(made, size) as train:
+        scores = recipe(train, train.labels, test, len(classes), seed, Ranks.alone())
+    return _Predictions(scores, indices[test.labels], test.places, classes, size, classifier)
 
 
 def _fidelity_space(extractor: str | None) -> Weights | None:
     try:
-        return find_weights(extractor or closeness.EXTRACTOR)
+        return None if extractor == NO_EXTRACTOR else find_weights(extractor or closeness.EXTRACTOR)
     except UserError:
         if extractor is not None:
             raise
@@ -118,21 +159,24 @@ def _fidelity_space(extractor: str | None) -> Weights | None:
         return None
 
 
-def _fidelity(made: ShardSet, real: ShardSet, size: int, count: int, weights: Weights) -> Json | None:
-    synthetic, seen = (load_pixels(shards, min(size, closeness.SIDE))[0] for shards in (made, real))
-    return closeness.fidelity(synthetic, seen, count, weights, Ranks.alone())
-
-
-def _result(scores: Tensor, labels: Tensor, classes: Sequence[str], size: int, extractor: str | None) -> Json:
-    return {
-        **classification(scores, labels, classes),
-        "classifier": "linear" if extractor else "cnn",
-        "trained": "through a pretrained extractor" if extractor else "from scratch",
-        "extractor": extractor,
-        "size": size,
-        "test_images": len(labels),
-        "private": LABEL,
+def _result(found: _Predictions, overlap: Overlap | None) -> Json:
+    result = score(found.scores, found.labels, found.classes) | {
+        "classifier": found.classifier,
+        "trained": "through a pretrained extractor" if found.extractor else "from scratch",
+        "extractor": found.extractor,
+        "size": found.size,
     }
+    if overlap is not None:
+        apart = ~overlap.shared[found.places]
+        rest = score(found.scores[apart], found.labels[apart], found.classes) if 0 < apart.sum() < len(apart) else None
+        result |= {"overlap": overlap.counts | {"without": rest}, "copies": overlap.copies}
+    return result | {"private": LABEL}
+
+
+def score(scores: Tensor, labels: Tensor, classes: Sequence[str]) -> Json:
+    """Every measure of class probabilities [n, classes], each with its interval."""
+    measures = classification(scores, labels, classes)
+    return measures | {"intervals": intervals(scores, labels, classes), "test_images": len(labels)}
 
 
 def class_indices(classes: Sequence[str], real: ShardSet) -> Tensor:

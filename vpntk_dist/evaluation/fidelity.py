@@ -8,9 +8,20 @@ from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.storage import Json
 from vpntk_dist.embedding.extractors import POOLED, load_extractor
 from vpntk_dist.embedding.weights import Weights
+from vpntk_dist.evaluation.image_sets import pixel_rows
 from vpntk_dist.evaluation.metrics import NEIGHBOURS, covered, frechet_distance
+from vpntk_shards import ShardSet
 
 EXTRACTOR, SIDE = "facebook/dinov2-small", 112
+
+
+def of_sets(made: ShardSet, real: ShardSet, size: int, count: int, weights: Weights) -> Json | None:
+    """`fidelity` of two sets at the side `size`. Only the images that are compared are held."""
+    count = min(count, made.manifest.count, real.manifest.count)
+    synthetic, seen = (
+        pixel_rows(shards, min(size, SIDE), _chosen(shards.manifest.count, count)).values for shards in (made, real)
+    )
+    return fidelity(synthetic, seen, count, weights, Ranks.alone())
 
 
 def fidelity(synthetic: Tensor, real: Tensor, count: int, weights: Weights, ranks: Ranks) -> Json | None:
@@ -20,7 +31,7 @@ def fidelity(synthetic: Tensor, real: Tensor, count: int, weights: Weights, rank
     extractor = load_extractor(weights, SIDE, ranks.device, torch.float32)
 
     def features(images: Tensor) -> Tensor:
-        rows = torch.randperm(len(images), generator=torch.Generator().manual_seed(seeds.derive("fidelity")))[:count]
+        rows = _chosen(len(images), count)
         batches = (images[part].to(ranks.device).permute(0, 3, 1, 2) / 255 for part in rows.split(32))
         return torch.cat([extractor(batch, [POOLED])[POOLED].cpu() for batch in batches])
 
@@ -31,3 +42,7 @@ def fidelity(synthetic: Tensor, real: Tensor, count: int, weights: Weights, rank
         "recall": covered(seen, made),
     }
     return {"extractor": weights.name, "images": count, **scores}
+
+
+def _chosen(among: int, count: int) -> Tensor:
+    return torch.randperm(among, generator=torch.Generator().manual_seed(seeds.derive("fidelity")))[:count]

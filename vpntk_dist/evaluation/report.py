@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
 from vpntk_dist.common.storage import Json, write_bytes
-from vpntk_dist.privacy.calibration import WEAK_EPSILON
+from vpntk_dist.privacy.calibration import SENSITIVITY, WEAK_EPSILON, epsilon_for
 from vpntk_dist.synthesis import features_file
 from vpntk_dist.synthesis.model import read_description
 from vpntk_dist.synthesis.sample import FOLDERS, PREVIEW_CLASSES, sheet
@@ -31,9 +31,26 @@ def write_report(path: Path, model: Path, synthetic: Path, scores: Json | None =
         sheets=_sheets(synthetic, release["classes"][:PREVIEW_CLASSES], release["size"]) if is_images else {},
         curve=_curve(description["losses"]),
         scores=scores,
+        overlap=_about_training(scores, "overlap"),
+        copies=_worst_case(_about_training(scores, "copies"), release),
         weak=release["epsilon"] > WEAK_EPSILON,
     )
     write_bytes(path, page.encode())
+
+
+def _about_training(scores: Json | None, key: str) -> Json | None:
+    return scores["synthetic"].get(key) if scores else None
+
+
+def _worst_case(copies: Json | None, release: Json) -> Json | None:
+    """With the ε of the picture whose copies weigh most. Together they move the sums as far as that many units."""
+    if copies is None:
+        return None
+    units = copies["person_weight" if release["unit"] == "person" else "most"]
+    sigma = release["noise_std"] / SENSITIVITY[release["adjacency"]]
+    return copies | {
+        "epsilon": epsilon_for(sigma / units, release["delta"]) if units > 1 + 1e-9 else release["epsilon"]
+    }
 
 
 def _sheets(synthetic: Path, classes: Sequence[str], size: int) -> dict[str, str]:

@@ -1,7 +1,7 @@
-"""A frozen generator's output, drawn once for each private class and kept in the model."""
+"""The bank: images drawn once from a public generator, which a model keeps as they are or as features."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -17,6 +17,21 @@ from vpntk_dist.synthesis.generators import load_generator, map_labels
 from vpntk_dist.synthesis.prompts import Context
 
 DEFAULT_GENERATOR = "procedural"
+#: The most images in a bank that ignores classes.
+SURVEY = 4096
+
+
+def public_images(context: Context, side: int) -> Tensor:
+    """A bank for the release to choose from, whatever the generator's classes: uint8 [n, 3, side, side], on the CPU."""
+    return context.ranks.main(lambda: torch.cat(list(survey(context, side))))
+
+
+def survey(context: Context, side: int) -> Iterator[Tensor]:
+    """That bank in batches, made by this rank alone."""
+    generator = load_generator(context.generator or DEFAULT_GENERATOR, context.ranks.device, side)
+    rng = torch.Generator().manual_seed(seeds.derive("survey", context.settings.seed))
+    for images in generator.survey(SURVEY, rng):
+        yield resize(images.detach(), side).clamp(0, 1).mul(255).round().byte().cpu()
 
 
 def feature_bank(context: Context) -> Tensor:

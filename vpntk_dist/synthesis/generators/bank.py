@@ -1,7 +1,7 @@
 """A cached bank of images that stands in for a slow sampler."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import platformdirs
@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from .base import Generator
+from .base import BATCH, Generator
 
 _logger = logging.getLogger("vpntk")
 
@@ -35,6 +35,14 @@ class BankGenerator(Generator):
         banks = [self._bank(label if self.classes else 0) for label in labels.tolist()]
         draws = torch.randint(len(banks[0]), (len(banks),), generator=rng).tolist()
         return torch.stack([bank[draw] for bank, draw in zip(banks, draws, strict=True)]).to(self._device) / 255
+
+    def survey(self, count: int, rng: torch.Generator) -> Iterator[Tensor]:
+        """Whole classes, one after another, since a class is slow to sample and is sampled all at once."""
+        for label in torch.randperm(self.classes or 1, generator=rng).tolist():
+            images = self._bank(label)[:count]
+            yield from (batch.to(self._device) / 255 for batch in images.split(BATCH))
+            if not (count := count - len(images)):
+                return
 
     def _bank(self, label: int) -> Tensor:
         if label not in self._banks:

@@ -1,9 +1,12 @@
 """What a frozen public generator offers to prompt training."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+
+BATCH = 64
 
 
 class Generator(ABC):
@@ -15,6 +18,12 @@ class Generator(ABC):
     @abstractmethod
     def generate(self, labels: Tensor, rng: torch.Generator) -> Tensor:
         """Draw one RGB image per label, as fp32 `[n, 3, side, side]` in [0, 1]. `rng` is a CPU generator."""
+
+    def survey(self, count: int, rng: torch.Generator) -> Iterator[Tensor]:
+        """Batches of images over all classes, none drawn twice: `count` in all, or as many as there are."""
+        order = torch.randperm(self.classes or 1, generator=rng)
+        for labels in order[torch.arange(count) % len(order)].split(BATCH):
+            yield self.generate(labels, rng)
 
 
 class DifferentiableGenerator(Generator):

@@ -3,6 +3,7 @@
 import functools
 import logging
 from collections import defaultdict
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from torch import Tensor
 from vpntk_dist.common.errors import UserError
 from vpntk_shards import ShardError, decode_square, image_files
 
-from .base import Generator
+from .base import BATCH, Generator
 
 _logger = logging.getLogger("vpntk")
 #: Decoded images are kept up to this many bytes, so a small folder is decoded once and a large one still fits.
@@ -38,7 +39,7 @@ class FolderGenerator(Generator):
             groups[folder.joinpath(*file.relative_to(folder).parent.parts[:1])].append(file)
         self.classes = len(groups) if len(groups) > 1 and folder not in groups else None
         self._groups = sorted(groups.items()) if self.classes else [(folder, files)]
-        self._device, self._size = device, size
+        self._folder, self._files, self._device, self._size = folder, files, device, size
         self._read = functools.lru_cache(_CACHE_BYTES // (3 * size * size))(functools.partial(_read, size=size))
 
     def generate(self, labels: Tensor, rng: torch.Generator) -> Tensor:
@@ -48,6 +49,21 @@ class FolderGenerator(Generator):
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             for row, image in enumerate(pool.map(self._first_readable, groups, draws)):
                 images[row] = image
+        return self._tensor(images)
+
+    def survey(self, count: int, rng: torch.Generator) -> Iterator[Tensor]:
+        left = count
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            for rows in torch.randperm(len(self._files), generator=rng).split(BATCH):
+                read = pool.map(functools.partial(_read, size=self._size), [self._files[row] for row in rows.tolist()])
+                if images := [image for image in read if image is not None][:left]:
+                    yield self._tensor(np.stack(images))
+                    if not (left := left - len(images)):
+                        return
+        if left == count:
+            raise UserError(f"None of the images in {self._folder} can be read. Name a folder of public images.")
+
+    def _tensor(self, images: np.ndarray) -> Tensor:
         return torch.from_numpy(images).to(self._device).permute(0, 3, 1, 2).contiguous() / 255
 
     def _first_readable(self, group: int, draw: int) -> np.ndarray:

@@ -11,6 +11,7 @@ from .custom import load_custom
 from .diffusion import load_diffusers
 from .folder import FolderGenerator
 from .icgan import load_icgan
+from .options import split_options
 from .procedural import ProceduralGenerator
 
 _KINDS = ("folder", "icgan", "diffusers")
@@ -39,3 +40,21 @@ def load_generator(name: str, device: torch.device, size: int) -> Generator:
     if all(part.isidentifier() for part in [*kind.split("."), *target.split(".")]):
         return load_custom(name, device, size)
     raise UserError(f"Unknown generator {name!r}, and there is no such folder. Use {_CHOICES}.")
+
+
+def paths_read(name: str) -> list[Path]:
+    """The local folders and files that the generator called `name` reads, as far as its name tells.
+
+    A `module:factory` may read anything, and a model on the Hub was trained on images that cannot be known here.
+    """
+    kind, _, target = name.partition(":")
+    if name in ("", "procedural"):
+        return []
+    if kind == "icgan" and target:
+        path, options = split_options(target, {"instances": ""})
+        named = [path, options["instances"]]
+    elif kind == "diffusers" and target:
+        named = [target.partition("?")[0]]
+    else:
+        named = [target if kind == "folder" and target else name]
+    return [Path(path).expanduser().resolve() for path in named if path and Path(path).expanduser().exists()]

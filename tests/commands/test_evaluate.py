@@ -1,0 +1,98 @@
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from scipy.stats import binomtest
+
+import vpntk_dist
+from support import CLASSES, make_shards, pictures
+from vpntk_dist.evaluation import cnn, resnet
+from vpntk_dist.evaluation.evaluate import evaluate_real
+from vpntk_dist.evaluation.image_sets import load_pixels, pixel_rows
+from vpntk_dist.evaluation.intervals import intervals, wilson
+from vpntk_dist.evaluation.metrics import classification
+from vpntk_dist.evaluation.report import write_report
+from vpntk_dist.evaluation.spool import spooled
+from vpntk_dist.privacy.calibration import epsilon_for, sigma_for
+from vpntk_shards import open_shards, write_shards
+
+PIXELS = {"classifier": "linear", "extractor": "none", "fidelity": 0}
+
+
+def shards_of(out, pairs):
+    out.mkdir()
+    write_shards(pairs, out, CLASSES)
+    return out
+
+
+def test_the_resnet_learns_and_repeats(vpntk, shards, tmp_path, monkeypatch):
+    monkeypatch.setattr(resnet, "STEPS", 15)
+    test = make_shards(tmp_path / "test", 30, seed=1)
+    words = ("evaluate", shards, "--test", test, "--classifier", "resnet", "--fidelity", 0, "--size", 8)
+    found = vpntk(*words)
+    assert (found["classifier"], found["trained"], found["accuracy"]) == ("resnet", "from scratch", 1)
+    assert found["intervals"]["recall"]["red"] == pytest.approx([0.722, 1], abs=1e-3)
+    assert vpntk(*words) == found
+
+
+def test_no_extractor_gives_the_linear_classifier_pixels(shards, tmp_path):
+    found = vpntk_dist.evaluate(shards, test=make_shards(tmp_path / "test", 30, seed=1), **PIXELS)
+    assert (found.accuracy, found["extractor"], found["trained"]) == (1, None, "from scratch")
+
+
+def test_a_spool_trains_the_same_network_as_a_tensor(shards):
+    images, labels = load_pixels(open_shards(shards), 8)
+    ranks = cnn.Ranks.alone()
+    with spooled(open_shards(shards), 8) as spool:
+        found = cnn.cnn_scores(spool, spool.labels, spool, 3, 0, ranks)
+    assert torch.equal(found, cnn.cnn_scores(images, labels, images, 3, 0, ranks))
+    assert torch.equal(pixel_rows(open_shards(shards), 8, torch.tensor([41, 3])).values, images[[3, 41]])
+
+
+@pytest.mark.parametrize(("right", "count"), [(0, 5), (3, 10), (468, 468)])
+def test_wilson_agrees_with_scipy(right, count):
+    assert wilson(right / count, count) == pytest.approx(binomtest(right, count).proportion_ci(method="wilson"))
+
+
+def test_intervals_cover_the_truth_on_uneven_classes():
+    rng = torch.Generator().manual_seed(0)
+
+    def draw(times):
+        labels = torch.repeat_interleave(torch.tensor([15, 40, 100]) * times)
+        return (torch.randn(len(labels), 3, generator=rng) + 1.5 * torch.eye(3)[labels]).softmax(1), labels
+
+    truth, trials = classification(*draw(400), "abc"), [intervals(*draw(1), "abc") for _ in range(400)]
+    for key in ("accuracy", "balanced_accuracy", "auroc"):
+        assert 0.91 < np.mean([trial[key][0] <= truth[key] <= trial[key][1] for trial in trials]) < 0.985, key
+
+
+def test_overlap_is_counted_and_left_out(tmp_path):
+    train = list(pictures(30))
+    mislabelled = [(image, (label + 1) % 3) for image, label in train[:4]]
+    test = shards_of(tmp_path / "test", itertools.chain(pictures(6, seed=1), mislabelled, pictures(6, seed=2)))
+    real = shards_of(tmp_path / "train", train + train[:1] * 2)
+    found = vpntk_dist.evaluate(real, test=test, train=real, **PIXELS)
+    without = found.overlap.pop("without")
+    assert found.overlap == {"content": 4, "person": None, "images": 4}
+    assert (found.accuracy, without["accuracy"], without["test_images"]) == (0.75, 1, 12)
+    assert (found.copies["images"], found.copies["most"]) == (2, 3)
+
+
+def test_only_the_private_report_tells_of_overlap_and_copies(tmp_path):
+    train = list(pictures(30))
+    real, test = shards_of(tmp_path / "train", train + train[:1] * 5), shards_of(tmp_path / "test", pictures(39))
+    release, model, made = (tmp_path / name for name in ("release", "model", "synthetic"))
+    vpntk_dist.embed(real, release, epsilon=1, preset="dp-merf", size=8)
+    vpntk_dist.fit(release, model, steps=1)
+    vpntk_dist.sample(model, made, count=9)
+    scores = {
+        "synthetic": vpntk_dist.evaluate(made, test=test, train=real, **PIXELS),
+        "real": evaluate_real(real, made, test=test, **PIXELS),
+    }
+    write_report(tmp_path / "private.html", model, made, scores)
+    write_report(tmp_path / "public.html", model, made)
+    private, public = ((tmp_path / f"{name}.html").read_text() for name in ("private", "public"))
+    assert "repeat a training image: 30." in private and "on the other 9." in private
+    assert f"ε = {epsilon_for(sigma_for(1, 1e-5) / 6, 1e-5):.3g}," in private
+    assert "repeat" not in public and str(tmp_path) not in public
