@@ -5,19 +5,26 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from tqdm import tqdm
 
 from vpntk_dist.common.errors import SharedError, UserError
+from vpntk_dist.common.machine import free_shared_memory, local_ranks
+from vpntk_dist.common.progress import Progress
 from vpntk_dist.common.storage import digest
 from vpntk_shards import ShardError
 
 T = TypeVar("T")
-#: The longest that a rank waits for the others. A rank that dies is noticed at once; this is for a lost network.
+#: The longest wait to meet, or for an all-reduce. A rank that dies is noticed at once; this is for a lost network.
 TIMEOUT = timedelta(hours=2)
+#: The longest wait for another rank's work, such as rank 0's `pack`.
+PATIENCE = timedelta(days=30)
+#: With less free in /dev/shm for each local rank, NCCL is told to use its other transports.
+NCCL_SHARED_BYTES = 2**28
+_patient_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -45,7 +52,10 @@ class Ranks:
                         "Lower --nproc-per-node, or set CUDA_VISIBLE_DEVICES= to run on CPUs."
                     )
                 torch.cuda.set_device(local)
+                if free_shared_memory() < NCCL_SHARED_BYTES * local_ranks():
+                    os.environ.setdefault("NCCL_SHM_DISABLE", "1")
             dist.init_process_group("cpu:gloo,cuda:nccl" if cuda else "gloo", timeout=TIMEOUT)
+            _patient_group()
         return Ranks(dist.get_rank(), dist.get_world_size(), Ranks.alone().device)
 
     @property
@@ -55,7 +65,7 @@ class Ranks:
     def gather(self, value: T) -> list[T]:
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value)
+            dist.all_gather_object(values, value, _patient_group())
         return values
 
     def each(self, work: Callable[[], T]) -> T:
@@ -89,10 +99,16 @@ class Ranks:
             dist.all_reduce(tensor)
         return tensor
 
-    def progress(self, name: str, total: int, unit: str, initial: int = 0) -> tqdm:
-        """A bar on rank 0's stderr. Off a terminal it prints seldom, and only for long work."""
-        pace = {} if os.isatty(2) else {"mininterval": 30, "maxinterval": 30, "delay": 10}
-        return tqdm(desc=name, total=total, unit=unit, initial=initial, disable=not self.is_main, **pace)
+    def progress(self, name: str, total: int, unit: str, initial: int = 0) -> Progress:
+        """A bar on rank 0's stderr, with an estimate if the work is long."""
+        return Progress(name, total, unit, initial, shown=self.is_main)
+
+
+def _patient_group() -> Any:
+    """Ranks wait for each other's work on the host, in a group of their own that outlasts it."""
+    if (world := dist.group.WORLD) not in _patient_groups:
+        _patient_groups[world] = dist.new_group(backend="gloo", timeout=PATIENCE)
+    return _patient_groups[world]
 
 
 def leave() -> None:
