@@ -13,14 +13,16 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.tensors import Tensors
+from vpntk_dist.embedding.loss_scaling import with_scaled_gradients
 from vpntk_dist.embedding.weights import Weights
 
 POOLED = "pooled"
-STAGE = "stage"
+#: Stored releases name the layers `stage0`, `stage1`, …
+LAYER = STAGE = "stage"
 
 
 def reads_extractor(source: str) -> bool:
-    return source == POOLED or source.startswith(STAGE)
+    return source == POOLED or source.startswith(LAYER)
 
 
 def resize(images: Tensor, side: int) -> Tensor:
@@ -30,7 +32,7 @@ def resize(images: Tensor, side: int) -> Tensor:
 
 
 class Extractor(nn.Module):
-    """Images in [0, 1] to `pooled` features [n, d] and activation maps `stage0`, `stage1`, … [n, c, h, w]."""
+    """Images in [0, 1] to `pooled` features [n, d] and layers `stage0`, `stage1`, … [n, c, h, w]."""
 
     mean: Tensor
     std: Tensor
@@ -42,38 +44,51 @@ class Extractor(nn.Module):
         self.register_buffer("mean", torch.tensor(mean).view(1, -1, 1, 1))
         self.register_buffer("std", torch.tensor(std).view(1, -1, 1, 1))
 
-    def forward(self, images: Tensor, names: Collection[str]) -> Tensors:
-        x = (resize(images, self.side) - self.mean) / self.std
-        x = x.to(self.mean.dtype).contiguous(memory_format=torch.channels_last)
-        stages = sorted(int(name.removeprefix(STAGE)) for name in names if name != POOLED)
-        pooled, maps = self.run(x, stages, POOLED in names)
-        found = {f"{STAGE}{stage}": activation for stage, activation in zip(stages, maps, strict=True)}
-        return found if pooled is None else {**found, POOLED: pooled}
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.mean.dtype
 
-    def run(self, x: Tensor, stages: list[int], pool: bool) -> tuple[Tensor | None, list[Tensor]]:
+    def forward(self, images: Tensor, names: Collection[str]) -> Tensors:
+        """Outputs are in `dtype`, except that fp16 is widened where a gradient will come back through it."""
+        layers = sorted(int(name.removeprefix(LAYER)) for name in names if name != POOLED)
+        order = [f"{LAYER}{layer}" for layer in layers] + [POOLED] * (POOLED in names)
+
+        def network(x: Tensor) -> list[Tensor]:
+            x = x.to(self.dtype).contiguous(memory_format=torch.channels_last)
+            pooled, maps = self.run(x, layers, POOLED in names)
+            return maps if pooled is None else [*maps, pooled]
+
+        x = (resize(images, self.side) - self.mean) / self.std
+        scaled = self.dtype == torch.float16 and x.requires_grad
+        return dict(zip(order, with_scaled_gradients(network, x) if scaled else network(x), strict=True))
+
+    def run(self, x: Tensor, layers: list[int], pool: bool) -> tuple[Tensor | None, list[Tensor]]:
         raise NotImplementedError
 
 
 class TimmExtractor(Extractor):
-    def run(self, x: Tensor, stages: list[int], pool: bool) -> tuple[Tensor | None, list[Tensor]]:
-        if not stages:
+    def run(self, x: Tensor, layers: list[int], pool: bool) -> tuple[Tensor | None, list[Tensor]]:
+        if not layers:
             return self.model(x), []
         if not pool:
-            return None, self.model.forward_intermediates(x, indices=stages, stop_early=True, intermediates_only=True)
-        last, maps = self.model.forward_intermediates(x, indices=stages)
+            return None, self.model.forward_intermediates(x, indices=layers, stop_early=True, intermediates_only=True)
+        last, maps = self.model.forward_intermediates(x, indices=layers)
         return self.model.forward_head(last), maps
 
 
 class TransformersExtractor(Extractor):
-    def run(self, x: Tensor, stages: list[int], pool: bool) -> tuple[Tensor | None, list[Tensor]]:
-        resizable = "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters
-        options = {"interpolate_pos_encoding": True} if resizable else {}
-        output = self.model(pixel_values=x, output_hidden_states=bool(stages), **options)
+    def run(self, x: Tensor, layers: list[int], pool: bool) -> tuple[Tensor | None, list[Tensor]]:
+        takes = inspect.signature(self.model.forward).parameters
+        options: dict[str, Any] = {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in takes else {}
+        if self.model.config.model_type == "vit_mae":  # It shuffles its patches by sorting this, even to mask none.
+            patches = (self.side // self.model.config.patch_size) ** 2
+            options["noise"] = torch.arange(patches, device=x.device, dtype=torch.float32).expand(len(x), -1)
+        output = self.model(pixel_values=x, output_hidden_states=bool(layers), **options)
         last = output.last_hidden_state
         # The model's own pooler is avoided: checkpoints often lack its weights, which would then be random.
         grid = self._as_map(last)
         pooled = last[:, 0] if last.numel() > grid.numel() else grid.mean((2, 3))
-        return pooled if pool else None, [self._as_map(output.hidden_states[stage]) for stage in stages]
+        return pooled if pool else None, [self._as_map(output.hidden_states[layer]) for layer in layers]
 
     @staticmethod
     def _as_map(hidden: Tensor) -> Tensor:
@@ -115,7 +130,15 @@ def _load_transformers(weights: Weights, side: int) -> Extractor:
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    model = transformers.AutoModel.from_pretrained(weights.folder, use_safetensors=True, trust_remote_code=False)
+    model, loading = transformers.AutoModel.from_pretrained(
+        weights.folder, use_safetensors=True, trust_remote_code=False, output_loading_info=True, dtype=torch.float32
+    )
+    # A matrix that the checkpoint lacks would be drawn anew at each load. As NaN, it is noticed if it is ever used.
+    for name, parameter in model.named_parameters():
+        if name in loading["missing_keys"] and parameter.ndim > 1:
+            parameter.data.fill_(torch.nan)
+    if model.config.model_type == "vit_mae":
+        model.config.mask_ratio = 0.0
     model = getattr(model, "vision_model", model)
     if model.main_input_name != "pixel_values":
         raise ValueError("it does not take images")

@@ -1,0 +1,33 @@
+"""The short form of `doctor`, which `embed` runs on every rank before it charges anything. It sees no private data."""
+
+import tempfile
+from collections.abc import Collection
+from pathlib import Path
+
+import torch
+
+from vpntk_dist.common.errors import UserError
+from vpntk_dist.embedding.decoding import decode_blocks
+from vpntk_dist.embedding.feature_map import FeatureMap
+from vpntk_dist.embedding.precision import probe_images, require_sound
+from vpntk_shards import open_shards, write_shards
+
+_SIDE = 16
+
+
+def preflight(feature_map: FeatureMap, layers: Collection[str], workers: int) -> None:
+    """Raise UserError if this rank would compute wrongly. `layers` are the extractor's outputs that will be read."""
+    if workers:
+        require_workers(feature_map.compute.device)
+    if layers:
+        require_sound(feature_map.extractor, layers)
+
+
+def require_workers(device: torch.device) -> None:
+    """The probe images must come back unchanged from a decoding worker, through shared and pinned memory."""
+    pixels = probe_images(_SIDE, torch.device("cpu")).mul(255).byte().permute(0, 2, 3, 1).contiguous()
+    with tempfile.TemporaryDirectory() as folder:
+        write_shards(((image, 0) for image in pixels.numpy()), Path(folder), ["probe"])
+        (block,) = decode_blocks(open_shards(folder), [0], _SIDE, 1, device.type == "cuda")
+    if not torch.equal(block["canvas"].to(device, non_blocking=True).cpu(), pixels):
+        raise UserError("Images change on their way from a decoding worker to the device. Use --workers 0.")
