@@ -19,7 +19,7 @@ from vpntk_shards import pack
 
 def measure(images: Path, count: int, folder: Path, flags: list[str]) -> dict[str, float]:
     link_images(images, count, folder)
-    pack(folder / "source", folder / "shards", classes=["a", "b"])
+    pack(folder / "source", folder / "shards", classes=["a", "b"], keep_links=True)
     words = ["embed", folder / "shards", "--out", folder / "release", "--epsilon", "1", "--delta", "1e-7", *flags]
     start = time.perf_counter()
     process = subprocess.Popen([sys.executable, "-m", "vpntk_dist", *words], stdout=subprocess.DEVNULL)

@@ -40,7 +40,7 @@ def link_images(images: Path, count: int, folder: Path) -> None:
 
 def time_pack(count: int, folder: Path) -> None:
     with measured(f"pack {count}"):
-        pack(folder / "source", folder / "shards")
+        pack(folder / "source", folder / "shards", keep_links=True)
     shards = open_shards(folder / "shards")
     blocks = range(min(20, len(shards.blocks)))
     shards.read(0)  # Imports webdataset.

@@ -3,8 +3,11 @@
 `docs/inputs.md` describes the sources, the limits and the format.
 """
 
+from .atomic import free_path, new_folder, new_folders, write_file
+from .contents import Overlap, file_hashes, has_readable_image, most_copies, overlap, shard_hashes, sketch
 from .errors import ShardError
 from .files import image_files
+from .hashes import Hashes
 from .images import decode_square
 from .indexing import index
 from .manifest import Block, Manifest
@@ -15,24 +18,38 @@ from .reading import ShardSet, open_shards
 from .report import PackReport
 from .samples import Sample
 from .sources import is_celeba, splits
+from .state import source_state
 from .writing import write_folders, write_shards
 
 __all__ = [
     "Block",
+    "Hashes",
     "Manifest",
+    "Overlap",
     "PackReport",
     "Sample",
     "ShardError",
     "ShardSet",
     "decode_square",
+    "file_hashes",
     "folder_name",
+    "free_path",
+    "has_readable_image",
     "image_files",
     "index",
     "is_celeba",
+    "most_copies",
+    "new_folder",
+    "new_folders",
     "open_shards",
+    "overlap",
     "pack",
     "plan",
+    "shard_hashes",
+    "sketch",
+    "source_state",
     "splits",
+    "write_file",
     "write_folders",
     "write_shards",
 ]

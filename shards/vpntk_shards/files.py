@@ -47,7 +47,7 @@ def list_folder(root: Path) -> Listing:
 
 def image_files(folder: str | Path) -> list[Path]:
     """The image files in a folder and all below it, sorted. Hidden files and other stray files are skipped."""
-    listing = list_folder(Path(folder))
+    listing = list_folder(Path(folder).expanduser())
     return [listing.root / name for name in listing.images]
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from .errors import ShardError
+from .hashes import UNREADABLE, hash_pixels
 from .limits import MAX_PIXELS, check_file_size, check_pixels
 
 # Only these parsers see the input. Some of Pillow's others, such as EPS, start external programs.
@@ -36,6 +37,17 @@ def decode_square(data: bytes, size: int) -> np.ndarray | None:
         return np.array(image)
     except Exception:  # Pillow's parsers raise many types on damaged files.
         return None
+
+
+def content_hash(data: bytes) -> int:
+    """64 bits that are equal for files with the same picture, or 0 for an unreadable one. Never raises."""
+    try:
+        image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        check_pixels("", *image.size)
+        ImageOps.exif_transpose(image, in_place=True)
+        return hash_pixels(np.asarray(_rgb(image)))
+    except Exception:
+        return UNREADABLE
 
 
 def storable(name: str, data: bytes) -> tuple[str, bytes] | None:

@@ -3,16 +3,17 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from .atomic import free_path, new_folder, write_errors
 from .errors import ShardError
-from .images import storable
+from .hashes import HashList
+from .images import content_hash, storable
 from .limits import checked_classes
 from .manifest import Manifest
 from .packing import ledger_path
 from .persons import read_persons, with_persons
-from .report import Findings, PackReport, content_digest
+from .report import Findings, PackReport
 from .samples import Sample
 from .scanning import scan
-from .staging import free_path, staged
 from .store import Store
 
 
@@ -23,6 +24,8 @@ def index(
     classes: Sequence[str],
     persons: str | Path | None = None,
     ledger: str | Path | None = None,
+    grey: bool = False,
+    min_readable: float = 0.5,
 ) -> PackReport:
     """Check existing tars and write a manifest for them. The tars stay where and as they are.
 
@@ -32,6 +35,8 @@ def index(
         classes: The class names, in the order of the indices in `KEY.cls`.
         persons: A table of keys (or file names) and persons.
         ledger: The ledger that releases from these shards are charged to. Only its path is recorded.
+        grey: Mark the set as grey, so that it is read as one channel.
+        min_readable: Refuse the set if a smaller share of its images can be read.
     """
     if not classes:
         raise ShardError("Existing tars hold class indices only. Give the names, in index order, with --classes.")
@@ -39,26 +44,32 @@ def index(
     if persons is not None and not Path(persons).expanduser().is_file():
         raise ShardError(f"The table of persons {persons} is not a file. Check its path.")
     shards, keys, findings, class_counts = [], [], Findings(), [0] * len(names)
+    hashes = HashList()
     for shard, samples in scan(store, len(names), _look):
         shards.append(shard)
-        for key, (label, digest, readable) in samples.items():
+        for key, (label, digest) in samples.items():
             keys.append(key)
             class_counts[label] += 1
-            findings.add(key, digest, readable)
+            findings.add(key, digest)
+            hashes.add(digest, digest)
     if not keys:
         raise ShardError(f"The tars in {tars} hold no samples. Each needs an image, such as KEY.jpg, and a KEY.cls.")
+    findings.require_readable(len(keys), min_readable)
     manifest = Manifest(
         classes=names,
         count=len(keys),
         classes_declared=True,
         ledger=ledger_path(ledger),
         tars=store.location,
+        grey=grey,
         shards=tuple(shards),
     )
-    if persons is not None:
-        manifest = with_persons(manifest, read_persons(Path(persons).expanduser(), keys))
-    with staged([target]) as (stage,):
-        manifest.save(stage)
+    owners = None if persons is None else read_persons(Path(persons).expanduser(), keys)
+    if owners is not None:
+        manifest = with_persons(manifest, owners)
+    with write_errors(target), new_folder(target, mode=0o700) as draft:
+        manifest = hashes.finish(owners).save(draft, manifest)
+        manifest.save(draft)
     return PackReport(
         count=manifest.count,
         classes=list(names),
@@ -66,8 +77,9 @@ def index(
         persons=manifest.persons,
         unreadable=findings.unreadable,
         duplicates=findings.duplicates,
+        most_copies=manifest.most_copies or 0,
     )
 
 
-def _look(sample: Sample) -> tuple[int, bytes, bool]:
-    return sample.label, content_digest(sample.data), storable(sample.key, sample.data) is not None
+def _look(sample: Sample) -> tuple[int, int]:
+    return sample.label, content_hash(sample.data) if storable(sample.key, sample.data) else 0

@@ -52,6 +52,13 @@ class Manifest:
     extra: dict[str, Any] = field(default_factory=dict)
     # The folder or URL of the tars, where they do not lie beside the manifest.
     tars: str | None = None
+    # Whether the images are to be read as one channel.
+    grey: bool = False
+    # What `pack` and `index` found. Other writers leave these out, and `contents.py` works them out.
+    readable: int | None = None
+    most_copies: int | None = None
+    sketch: tuple[str, ...] = ()
+    hashes_sha256: str | None = None
     shards: tuple[Shard, ...] = ()
 
     def blocks(self) -> Iterator[Block]:

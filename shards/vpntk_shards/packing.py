@@ -6,16 +6,18 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from .atomic import free_path, new_folders, write_errors
 from .classes import class_indices
 from .errors import ShardError
-from .images import storable
+from .hashes import UNREADABLE, HashList
+from .images import content_hash, storable
 from .limits import checked_classes
 from .manifest import Manifest
 from .names import composed
 from .persons import with_persons
-from .report import Findings, PackReport, content_digest
+from .report import Findings, PackReport
 from .sources import Options, Source, open_source
-from .staging import free_path, staged
+from .sources.links import without_links
 from .tars import TarWriter
 
 
@@ -32,6 +34,10 @@ def pack(
     test_fraction: float | None = None,
     test_out: str | Path | None = None,
     ledger: str | Path | None = None,
+    grey: bool = False,
+    copies_as_one: bool = False,
+    min_readable: float = 0.5,
+    keep_links: bool = False,
 ) -> PackReport:
     """Pack labelled images into WebDataset tars with a manifest. The output appears whole, or not at all.
 
@@ -47,18 +53,25 @@ def pack(
         test_fraction: The expected share of images, or of persons if they are known, that goes to `test_out`.
         test_out: A second new or empty folder.
         ledger: The ledger that releases from these shards are charged to. Only its path is recorded.
+        grey: Mark the set as grey, so that it is read as one channel.
+        copies_as_one: Pack each picture once, so that all its copies are one unit.
+        min_readable: Refuse the source if a smaller share of its images can be read.
+        keep_links: Pack a file once for each link to it. This is for benchmarks: such an image counts several times.
     """
     outs = _outputs(out, test_out, test_fraction)
     declared = None if classes is None else checked_classes(classes)
     found = open_source(source, Options(task, split, _path(labels), _path(persons), declared is not None))
+    found = found if keep_links else without_links(found)
     names = declared or checked_classes(found.classes)
     indices = class_indices(found.labels, names)
     findings = Findings()
-    with staged(outs) as stages:
+    with write_errors(outs[0]), new_folders(outs, mode=0o700) as stages:
         writers = [TarWriter(stage, shard_size) for stage in stages]
-        members = _write(found, indices, writers, test_fraction, findings)
+        hashes = [HashList() for _ in stages]
+        members = _write(found, indices, writers, hashes, test_fraction, copies_as_one, findings)
+        findings.require_readable(len(indices), min_readable)
         manifests = []
-        for stage, writer, rows in zip(stages, writers, members, strict=True):
+        for stage, writer, hashed, rows in zip(stages, writers, hashes, members, strict=True):
             if not rows:
                 raise ShardError(f"--test-fraction {test_fraction} leaves one side empty. Choose one nearer to 0.5.")
             manifest = Manifest(
@@ -66,10 +79,13 @@ def pack(
                 count=len(rows),
                 classes_declared=declared is not None or task is not None,
                 ledger=ledger_path(ledger),
+                grey=grey,
                 shards=writer.finish(),
             )
-            if found.persons is not None:
-                manifest = with_persons(manifest, [found.persons[row] for row in rows])
+            owners = None if found.persons is None else [found.persons[row] for row in rows]
+            if owners is not None:
+                manifest = with_persons(manifest, owners)
+            manifest = hashed.finish(owners).save(stage, manifest)
             manifest.save(stage)
             manifests.append(manifest)
     class_counts = [0] * len(names)
@@ -77,7 +93,7 @@ def pack(
         class_counts[indices[row]] += 1
     return PackReport(
         count=manifests[0].count,
-        test_count=len(indices) - manifests[0].count,
+        test_count=sum(map(len, members[1:])),
         classes=list(names),
         class_counts=class_counts,
         persons=manifests[0].persons,
@@ -86,6 +102,9 @@ def pack(
         skipped=found.skipped,
         unreadable=findings.unreadable,
         duplicates=findings.duplicates,
+        most_copies=manifests[0].most_copies or 0,
+        copies_dropped=len(indices) - sum(map(len, members)),
+        linked=found.linked,
     )
 
 
@@ -111,20 +130,31 @@ def _outputs(out: str | Path, test_out: str | Path | None, test_fraction: float 
 
 
 def _write(
-    source: Source, indices: list[int], writers: list[TarWriter], test_fraction: float | None, findings: Findings
+    source: Source,
+    indices: list[int],
+    writers: list[TarWriter],
+    hashes: list[HashList],
+    test_fraction: float | None,
+    copies_as_one: bool,
+    findings: Findings,
 ) -> list[list[int]]:
     """Give each image to the main writer or the test writer. Returns the source's rows that each got."""
     members: list[list[int]] = [[] for _ in writers]
+    first: dict[int, int] = {}
     with tqdm(source.images, total=len(indices), desc="pack", unit="image", disable=None) as images:
         for row, (name, label, data) in enumerate(zip(source.names, indices, images, strict=True)):
-            stored, digest = storable(name, data), content_digest(data)
-            findings.add(name, digest, readable=stored is not None)
+            stored, digest = storable(name, data), content_hash(data)
+            findings.add(name, digest)
+            if copies_as_one and digest != UNREADABLE and first.setdefault(digest, row) != row:
+                continue
             side = 0
             if test_fraction is not None:
-                unit = source.persons[row] if source.persons else name if source.has_own_names else digest.hex()
+                unit = source.persons[row] if source.persons else source.ids[row] if source.ids else name
+                unit = unit or hashlib.sha256(data).hexdigest()[:32]
                 side = int(_position(unit) < test_fraction)
             extension, data = stored or ("jpg", data)
             writers[side].add(extension, data, label)
+            hashes[side].add(digest, digest)
             members[side].append(row)
     return members
 

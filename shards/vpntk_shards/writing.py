@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from .atomic import write_errors
 from .errors import ShardError
 from .images import encode_png
 from .limits import checked_classes
 from .manifest import Manifest
 from .names import folder_name
-from .staging import write_errors
 from .tars import TarWriter
 
 
@@ -22,10 +22,12 @@ def write_shards(
     *,
     shard_size: int = 4096,
     extra: dict[str, Any] | None = None,
+    grey: bool = False,
 ) -> Manifest:
     """Write (uint8 `[h, w, 3]`, class index) pairs as PNG shards, with a manifest, into an existing empty folder.
 
-    The same samples give the same bytes: no path or time is stored. `extra` is any JSON object.
+    The same samples give the same bytes: no path or time is stored. `extra` is any JSON object, and `grey` marks
+    the set as grey. An image of shape `[h, w, 1]` is stored with one channel.
     """
     names = checked_classes(classes)
     out = _empty_folder(out)
@@ -34,7 +36,9 @@ def write_shards(
         for data, label in _encoded(samples, len(names)):
             writer.add("png", data, label)
         shards = writer.finish()
-        manifest = Manifest(classes=names, count=writer.count, classes_declared=True, extra=extra or {}, shards=shards)
+        manifest = Manifest(
+            classes=names, count=writer.count, classes_declared=True, extra=extra or {}, grey=grey, shards=shards
+        )
         manifest.save(out)
     return manifest
 
@@ -54,7 +58,7 @@ def write_folders(samples: Iterable[tuple[np.ndarray, int]], out: Path, classes:
 
 
 def _empty_folder(out: Path) -> Path:
-    out = Path(out)
+    out = Path(out).expanduser()
     if not out.is_dir() or any(out.iterdir()):
         raise ShardError(f"{out} is not an empty folder. Create one to write into.")
     return out
@@ -62,8 +66,10 @@ def _empty_folder(out: Path) -> Path:
 
 def _encoded(samples: Iterable[tuple[np.ndarray, int]], class_count: int) -> Iterator[tuple[bytes, int]]:
     for pixels, label in samples:
-        if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] != 3 or pixels.size == 0:
-            raise ShardError(f"An image must be uint8 of shape [h, w, 3], not {pixels.dtype} {list(pixels.shape)}.")
+        if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] not in (1, 3) or pixels.size == 0:
+            raise ShardError(
+                f"An image must be uint8 of shape [h, w, 3 or 1], not {pixels.dtype} {list(pixels.shape)}."
+            )
         if not 0 <= label < class_count:
             raise ShardError(f"A label must be a class index from 0 to {class_count - 1}, not {label}.")
-        yield encode_png(pixels), int(label)
+        yield encode_png(pixels[..., 0] if pixels.shape[2] == 1 else pixels), int(label)

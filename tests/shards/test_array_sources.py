@@ -95,3 +95,14 @@ def test_unusable_npz_files(tmp_path, arrays, message):
     np.savez(tmp_path / "a.npz", **{"train_images": np.zeros((2, 8, 8), np.uint8), "train_labels": [0, 1], **arrays})
     with pytest.raises(ShardError, match=message):
         pack(tmp_path / "a.npz", tmp_path / "out")
+
+
+@pytest.mark.parametrize("name", [None, "3.png", "new.png"])
+def test_a_row_with_any_name_moves_no_other(tmp_path, name):
+    rows = [{"bytes": png(n), "path": f"{n}.png"} for n in range(30)]
+    for side, images in enumerate([rows, [{"bytes": png(99), "path": name}, *rows]]):
+        pyarrow.parquet.write_table(
+            pyarrow.table({"image": images, "label": [0] * len(images)}), tmp_path / "a.parquet"
+        )
+        pack(tmp_path / "a.parquet", tmp_path / f"train{side}", test_fraction=0.5, test_out=tmp_path / f"test{side}")
+    assert set(contents(tmp_path / "test1")) - {png(99)} == set(contents(tmp_path / "test0"))

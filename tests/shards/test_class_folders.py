@@ -141,3 +141,13 @@ def test_packing_and_opening_import_no_heavy_package(source, tmp_path):
     )
     result = subprocess.run([sys.executable, "-c", script, source, tmp_path / "out"], capture_output=True, text=True)
     assert (result.stdout, result.stderr) == ("set()\n", "")
+
+
+def test_a_file_counts_once_however_it_is_linked(source, tmp_path):
+    (source / "a-cat").symlink_to("cat")
+    (source / "dog" / "again").symlink_to("deep")
+    (source / "cat" / "soft.png").symlink_to("a.png")
+    (source / "cat" / "z.png").hardlink_to(source / "cat" / "b.png")
+    report = pack(source, tmp_path / "out")
+    assert (report.classes, report.class_counts, report.duplicates) == (["cat", "dog"], [2, 1], [])
+    assert len(report.linked) == 7 and "dog/again/c.png" in report.linked

@@ -32,7 +32,7 @@ def test_existing_tars_are_indexed_in_place(tmp_path, format):
     source = lay_out(tmp_path / "tars", files)
     report = index(source, tmp_path / "out", classes=["even", "odd"])
     assert (report.count, report.class_counts) == (261, [131, 130])
-    assert [path.name for path in (tmp_path / "out").iterdir()] == ["manifest.json"]
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {"manifest.json", "hashes.safetensors"}
     assert [block.count for block in open_shards(tmp_path / "out").blocks] == [256, 4, 1, 0]
     assert contents(tmp_path / "out") == {png(n): ("even", "odd")[n % 2] for n in range(261)}
     assert {path.name: path.read_bytes() for path in source.iterdir()} == files

@@ -2,11 +2,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vpntk_dist.api import Command
-from vpntk_dist.api._shared import NEW_FOLDER, Ledgered
+from vpntk_dist.api._shared import NEW_FOLDER
+from vpntk_dist.api.pack import ImageOptions
 from vpntk_dist.common.options import option
 
 
-class IndexSettings(Ledgered, Command):
+class IndexSettings(ImageOptions, Command):
     """Write a manifest for WebDataset tars that already exist."""
 
     function = "vpntk_dist.workflows.packing:index"

@@ -8,7 +8,16 @@ from vpntk_dist.common.options import option
 SOURCE = "class folders, a CelebA root, images with --labels, Parquet, or a MedMNIST .npz"
 
 
-class PackOptions(Ledgered):
+class ImageOptions(Ledgered):
+    """What `pack` and `index` share."""
+
+    grey: bool = option("", "read the images as one channel; for X-rays, MRI and other grey sets", default=False)
+    min_readable: float = option(
+        "F", "refuse the images if a smaller share can be read", default=0.5, positive=True, low=0, high=1, free=True
+    )
+
+
+class PackOptions(ImageOptions):
     task: str | None = option("gender|hair|ATTRIBUTE", "what CelebA's classes are", default=None)
     split: str | None = option("train|valid|test", "where the source has splits (default train)", default=None)
     labels: str | Path | None = option(
@@ -18,6 +27,7 @@ class PackOptions(Ledgered):
     persons: str | Path | None = option("FILE", "a table of files and persons", default=None)
     shard_size: int = option("IMAGES", "images in each tar", default=4096)
     test_fraction: float | None = option("F", "the share of images, or of persons, set aside for testing", default=None)
+    copies_as_one: bool = option("", "pack each picture once, so that its copies are one unit", default=False)
 
 
 class PackSettings(PackOptions, Command):

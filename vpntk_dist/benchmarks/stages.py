@@ -39,7 +39,7 @@ def made_up_shards(folder: Path, count: int) -> Path:
         Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(folder / f"{number}.jpg", quality=75)
     for number in range(count):
         (folder / "images" / "ab"[number % 2] / f"{number}.jpg").hardlink_to(folder / f"{number % _DISTINCT}.jpg")
-    pack(folder / "images", folder / "shards", classes=["a", "b"])
+    pack(folder / "images", folder / "shards", classes=["a", "b"], keep_links=True)
     return folder / "shards"
 
 

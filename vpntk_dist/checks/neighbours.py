@@ -50,5 +50,12 @@ def packed(units: Sequence[Unit], folder: Path) -> Path:
             table.append((file.name, CLASSES[label], str(person)))
     with (folder / "labels.csv").open("w", newline="") as stream:
         csv.writer(stream).writerows(table[:1] + sorted(table[1:]))
-    pack(folder / "images", folder / "shards", labels=folder / "labels.csv", classes=CLASSES, shard_size=16)
+    pack(
+        folder / "images",
+        folder / "shards",
+        labels=folder / "labels.csv",
+        classes=CLASSES,
+        shard_size=16,
+        min_readable=0,
+    )
     return folder / "shards"

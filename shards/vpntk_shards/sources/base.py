@@ -44,8 +44,11 @@ class Source:
     images: Iterable[bytes]
     # The classes, unless the user declares others.
     classes: list[str]
-    # False where a name is only a row number, which changes when another row is removed.
-    has_own_names: bool = True
+    # What places each image in a test split, where that is not its name. None stands for the image's bytes.
+    ids: list[str | None] | None = None
+    # The folder, where the names are files in one.
+    root: Path | None = None
     missing: int = 0
     left_out: int = 0
     skipped: list[str] = field(default_factory=list)
+    linked: list[str] = field(default_factory=list)

@@ -77,6 +77,7 @@ def read(root: Path, options: Options) -> Source:
         labels=[chosen[position][0] for position in positions],
         persons=read_persons(options.persons, [chosen[at][1] for at in positions]) if options.persons else None,
         images=(read_image_file(listing.root / name) for name in names),
+        root=listing.root,
         classes=list(task.classes),
         missing=missing,
         left_out=len(left_out),

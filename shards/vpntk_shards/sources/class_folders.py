@@ -28,6 +28,7 @@ def read(listing: Listing, options: Options) -> Source:
         names=names,
         labels=[classes[folder] for folder in folders],
         images=(read_image_file(root / name) for name in names),
+        root=root,
         classes=in_order(classes.values()),
         skipped=sorted(listing.others + [name for name in listing.images if "/" not in name]),
     )

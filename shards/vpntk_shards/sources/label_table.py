@@ -44,6 +44,7 @@ def read(listing: Listing, path: Path, options: Options) -> Source:
         labels=labels,
         persons=[rows[position][1] for position in positions] if has_persons else None,
         images=(read_image_file(root / name) for name in names),
+        root=root,
         classes=classes,
         missing=len(missing),
         skipped=sorted([name for name in listing.others if root / name != path.absolute()] + unlisted),

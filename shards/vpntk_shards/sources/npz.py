@@ -44,7 +44,7 @@ def read(path: Path, options: Options) -> Source:
         labels=[str(label) for label in labels.tolist()],
         images=_images(path, prefix),
         classes=[str(label) for label in range(class_count)],
-        has_own_names=False,
+        ids=[None] * len(labels),
     )
 
 

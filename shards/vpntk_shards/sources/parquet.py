@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import compress
@@ -18,6 +19,8 @@ from .base import SPLIT_NAMES, Options, Source
 from .tasks import find_task, flag
 
 NO_SPLIT = ""
+# A file name that more rows share, such as `image.png`, names none of them.
+_MOST_NAMESAKES = 10
 
 
 def files_by_split(listing: Listing) -> dict[str, list[Path]]:
@@ -52,16 +55,17 @@ def _read(paths: list[Path], options: Options) -> Source:
     labels: list[str | None] = []
     persons: list[str] = []
     classes: list[str] = []
-    has_own_names = True
+    ids: list[str | None] = []
     for path in paths:
         with _open(path) as file:
             own = _file_names(file, path)
-            has_own_names &= all(own)
+            ids += own
             names += [name or f"{path.stem}_{row}" for row, name in enumerate(own)]
             its_labels, its_classes = _labels(file, path, options)
             labels += its_labels
             classes += its_classes
             persons += _persons(file, path, options)
+    uses = Counter(ids)
     keep = [label is not None for label in labels]
     kept = [label for label in labels if label is not None]
     if persons and len(persons) != len(names):
@@ -72,7 +76,7 @@ def _read(paths: list[Path], options: Options) -> Source:
         persons=list(compress(persons, keep)) or None,
         images=compress(_images(paths), keep),
         classes=list(dict.fromkeys(classes + in_order(kept))),
-        has_own_names=has_own_names and len(set(names)) == len(names),
+        ids=[name if name and uses[name] <= _MOST_NAMESAKES else None for name in compress(ids, keep)],
         left_out=len(labels) - len(kept),
     )
 

@@ -1,0 +1,125 @@
+"""Files and folders that appear whole or not at all, and are on disk when the call returns."""
+
+import fcntl
+import glob
+import os
+import secrets
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from .errors import ShardError
+
+
+def write_file(path: str | Path, data: bytes, *, mode: int = 0o666) -> None:
+    """Create or replace a file in one step. The umask applies to `mode`. A failure removes the parents it made."""
+    path = Path(path).expanduser()
+    draft = _draft_of(path)
+    with ExitStack() as undo:
+        _make_parents(path, undo)
+        undo.callback(draft.unlink, missing_ok=True)
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            file.write(data)
+        _sync(draft)
+        draft.replace(path)
+        _sync(path.parent)
+        undo.pop_all()
+
+
+@contextmanager
+def new_folder(out: str | Path, *, mode: int = 0o777) -> Iterator[Path]:
+    """Yield a hidden, empty folder that becomes `out` if the body succeeds. `out` must be absent or empty."""
+    with new_folders([out], mode=mode) as (draft,):
+        yield draft
+
+
+@contextmanager
+def new_folders(outs: Sequence[str | Path], *, mode: int = 0o777) -> Iterator[list[Path]]:
+    """`new_folder` for several outputs, of which all appear or none. A failure removes the parents it made."""
+    paths = [Path(out).expanduser().resolve() for out in outs]
+    drafts = [_draft_of(path) for path in paths]
+    with ExitStack() as locks, ExitStack() as undo:
+        for path, draft in zip(paths, drafts, strict=True):
+            _make_parents(path, undo)
+            _remove_abandoned_drafts(path)
+            draft.mkdir(mode)
+            undo.callback(shutil.rmtree, draft, ignore_errors=True)
+            with suppress(OSError):  # Some network file systems cannot lock a folder.
+                locks.enter_context(_locked(draft))
+        yield drafts
+        for draft in drafts:
+            for written in (*draft.rglob("*"), draft):
+                _sync(written)
+        for path, draft in zip(paths, drafts, strict=True):
+            draft.rename(path)  # Fails if something has been put there in the meantime.
+            undo.callback(path.rename, draft)
+            _sync(path.parent)
+        undo.pop_all()
+
+
+def free_path(out: str | Path) -> Path:
+    """The absolute form of an output path, which must be local, and either absent or an empty folder."""
+    if "://" in str(out):
+        raise ShardError(f"The output {out} is a URL. Write to a local folder, and upload that.")
+    path = Path(out).expanduser().resolve()
+    with write_errors(path):
+        if path.exists() and (not path.is_dir() or any(path.iterdir())):
+            raise ShardError(f"{out} already exists, and is never overwritten. Use it as it is, or give a new path.")
+    return path
+
+
+@contextmanager
+def write_errors(out: Path) -> Iterator[None]:
+    """Turn an OSError into a ShardError that names the output."""
+    try:
+        yield
+    except OSError as error:
+        raise ShardError(
+            f"Cannot write {out}: {error.strerror or error}. Check the path, its permissions and the free space."
+        ) from error
+
+
+def _draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+
+
+def _make_parents(path: Path, undo: ExitStack) -> None:
+    for parent in reversed(path.parents):
+        if not parent.exists():
+            parent.mkdir(exist_ok=True)
+            undo.callback(_remove_if_empty, parent)
+            _sync(parent.parent)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def _remove_abandoned_drafts(path: Path) -> None:
+    """A process that is killed leaves its draft behind, but not its lock."""
+    for draft in path.parent.glob(f".{glob.escape(path.name)}.{'?' * 8}.partial"):
+        with suppress(OSError), _locked(draft):
+            shutil.rmtree(draft)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    with _opened(folder) as descriptor:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+
+
+def _sync(path: Path) -> None:
+    with _opened(path) as descriptor:
+        os.fsync(descriptor)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)

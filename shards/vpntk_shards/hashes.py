@@ -1,0 +1,90 @@
+"""Hashes of pictures and of persons, by which two sets can be compared. They are as private as the images."""
+
+import hashlib
+from array import array
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from .manifest import Manifest
+
+HASHES = "hashes.safetensors"
+SKETCH_SIZE = 256
+UNREADABLE = 0
+
+
+def hash_pixels(values: np.ndarray) -> int:
+    """64 bits for a picture's values `[h, w, bands]`. Grey and its RGB form agree, as do all types of integer."""
+    if values.shape[2] == 3 and all(np.array_equal(values[..., 0], values[..., band]) for band in (1, 2)):
+        values = values[..., :1]
+    if values.dtype != np.uint8:
+        values = values.astype("<f4" if values.dtype.kind == "f" else "<i4")
+    digest = hashlib.sha256(repr(values.shape).encode())
+    digest.update(np.ascontiguousarray(values).data)
+    return int.from_bytes(digest.digest()[:8]) or 1
+
+
+def hash_person(key: str) -> int:
+    return int.from_bytes(hashlib.sha256(b"person " + key.encode(errors="surrogateescape")).digest()[:8])
+
+
+@dataclass(frozen=True)
+class Hashes:
+    """One uint64 for each sample, in stored order: block after block, as `ShardSet.read` gives them."""
+
+    # The picture in the source, whatever its format and however it was read. 0 for an unreadable one.
+    content: np.ndarray
+    # The picture in the shard. It differs from `content` where `pack` changed the values.
+    stored: np.ndarray
+    # None without persons, and for shards that did not record them.
+    persons: np.ndarray | None = None
+
+    @property
+    def readable(self) -> np.ndarray:
+        return self.content != UNREADABLE
+
+    def holds(self, hashes: np.ndarray) -> np.ndarray:
+        """For each of these content hashes, whether this set has that picture."""
+        hashes = np.asarray(hashes, np.uint64)
+        return (np.isin(hashes, self.content) | np.isin(hashes, self.stored)) & (hashes != UNREADABLE)
+
+    def most_copies(self) -> int:
+        """How often the most frequent picture occurs: 1 without copies."""
+        return int(np.unique(self.content[self.readable], return_counts=True)[1].max(initial=0))
+
+    def sketch(self) -> tuple[str, ...]:
+        """The lowest distinct content hashes. Sets that share many pictures share some of these, in any order."""
+        return tuple(f"{value:016x}" for value in np.unique(self.content[self.readable])[:SKETCH_SIZE].tolist())
+
+    def save(self, folder: Path, manifest: Manifest) -> Manifest:
+        """Write the hashes into a folder, and return the manifest with their checksum and their summary."""
+        data = safetensors.numpy.save({name: value for name, value in vars(self).items() if value is not None})
+        (folder / HASHES).write_bytes(data)
+        return replace(
+            manifest,
+            hashes_sha256=hashlib.sha256(data).hexdigest(),
+            readable=int(self.readable.sum()),
+            most_copies=self.most_copies(),
+            sketch=self.sketch(),
+        )
+
+    @classmethod
+    def parse(cls, data: bytes) -> "Hashes":
+        return cls(**safetensors.numpy.load(data))
+
+
+class HashList:
+    """Collects hashes, at 16 bytes an image."""
+
+    def __init__(self) -> None:
+        self._content, self._stored = array("Q"), array("Q")
+
+    def add(self, content: int, stored: int) -> None:
+        self._content.append(content)
+        self._stored.append(stored)
+
+    def finish(self, persons: list[str] | None = None) -> Hashes:
+        hashed = None if persons is None else np.fromiter(map(hash_person, persons), np.uint64)
+        return Hashes(np.array(self._content, np.uint64), np.array(self._stored, np.uint64), hashed)

@@ -1,0 +1,60 @@
+"""Whether a source has changed since it was packed, without reading its images."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from .files import is_hidden, list_folder
+from .manifest import MANIFEST
+from .reading import open_shards
+
+_TABLES = (".csv", ".tsv", ".txt", ".jsonl", ".xlsx")
+_ARRAYS = (".parquet", ".npz")
+
+
+def source_state(
+    source: str | Path, options: Mapping[str, Any] | None = None, *, ignore: Iterable[str | Path] = ()
+) -> str:
+    """A private digest that changes when an image, a label or a person of the source does.
+
+    Images count by relative name, size and time of change, tables by their bytes, and packed shards by their
+    fingerprint.
+
+    Args:
+        source: What `pack` takes, or packed shards.
+        options: `pack`'s keywords. The files that `labels` and `persons` name are included.
+        ignore: Folders inside the source that are no part of it, such as an output.
+    """
+    path = Path(source).expanduser()
+    if "://" in str(source) or (path / MANIFEST).is_file():
+        return open_shards(source).manifest.fingerprint
+    files = {"": path}
+    if path.is_dir():
+        listing = list_folder(path.resolve())
+        tables = [name for name in listing.others if name.lower().endswith(_TABLES + _ARRAYS)]
+        outside = tuple(f"{Path(folder).expanduser().resolve()}/" for folder in ignore)
+        files = {
+            name: listing.root / name
+            for name in listing.images + tables
+            if not is_hidden(name.rpartition("/")[2]) and not f"{listing.root}/{name}".startswith(outside)
+        }
+    digest = hashlib.sha256()
+    for name, file in files.items():
+        digest.update(os.fsencode(f"{name}\0{_state(file, file.suffix.lower() in _TABLES)}\0"))
+    for option in ("labels", "persons"):
+        if (given := (options or {}).get(option)) is not None:
+            digest.update(f"{option}\0{_state(Path(given).expanduser(), True)}\0".encode())
+    return digest.hexdigest()
+
+
+def _state(file: Path, by_bytes: bool) -> str:
+    try:
+        if by_bytes and file.is_file():
+            with file.open("rb") as stream:
+                return hashlib.file_digest(stream, "sha256").hexdigest()
+        status = file.stat()
+    except OSError:
+        return "absent"
+    return f"{status.st_size} {status.st_mtime_ns}"
