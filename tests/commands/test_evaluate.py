@@ -3,6 +3,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from scipy.stats import binomtest
 
 import vpntk_dist
@@ -96,3 +97,19 @@ def test_only_the_private_report_tells_of_overlap_and_copies(tmp_path):
     assert "repeat a training image: 30." in private and "on the other 9." in private
     assert f"ε = {epsilon_for(sigma_for(1, 1e-5) / 6, 1e-5):.3g}," in private
     assert "repeat" not in public and str(tmp_path) not in public
+
+
+def test_a_person_on_both_sides_is_overlap(tmp_path):
+    for split, seed, persons in (("train", 0, "aabbcc"), ("test", 1, "cdefgh")):
+        (tmp_path / split).mkdir()
+        rows = ["file,label,person"]
+        for number, (image, label) in enumerate(pictures(6, seed=seed)):
+            Image.fromarray(image).save(tmp_path / split / f"{number}.png")
+            rows.append(f"{number}.png,{CLASSES[label]},{persons[number]}")
+        (tmp_path / f"{split}.csv").write_text("\n".join(rows))
+        vpntk_dist.pack(tmp_path / split, tmp_path / f"{split}-shards", labels=tmp_path / f"{split}.csv")
+    train = tmp_path / "train-shards"
+    found = vpntk_dist.evaluate(train, test=tmp_path / "test-shards", train=train, **PIXELS)
+    assert found.overlap.pop("without")["test_images"] == 5
+    assert found.overlap == {"content": 0, "person": 1, "images": 1}
+    assert found.copies == {"images": 0, "most": 1, "person_weight": 0.5}

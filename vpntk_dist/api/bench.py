@@ -1,19 +1,24 @@
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from vpntk_dist.api import Command, Result
+from vpntk_dist.api._utility import UtilityOptions
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.options import option
 
 PARTS = ("kernel", "private-pass", "fit")
 
 
-class BenchSettings(Command):
-    """Measure the kernels, the private pass and fit against their peers."""
+class BenchSettings(UtilityOptions, Command):
+    """Measure the kernels, the private pass and fit against their peers; or the accuracy on public data sets."""
 
     function = "vpntk_dist.benchmarks.bench:bench"
     on_all_ranks = True
     out: str | Path = option("DIR", "where the figures, the plot and the trace go", default="bench", kw_only=False)
+    suite: str = option(
+        "speed|utility", "what is measured", default="speed", choices=("speed", "utility"), form="argument"
+    )
     shards: str | Path | None = option(
         "SHARDS", "real images, in place of made-up ones; nothing is released", default=None
     )
@@ -22,6 +27,15 @@ class BenchSettings(Command):
     profile: bool = option("", "also write a trace for Perfetto", default=False)
 
     def check(self) -> None:
+        if (self.suite == "utility") != (self.data is not None):
+            raise UserError("--data and utility go together: vpntk bench utility --data DIR.")
+        if self.suite == "utility" and (self.quick or self.profile or self.shards or self.only != PARTS):
+            raise UserError(
+                "--quick, --profile, --shards and --only are not for utility. "
+                "Choose a part of it with --sets, --epsilon, --adjacency, --measures and --repeats."
+            )
+        if not (self.sets and self.epsilon and self.adjacency and self.measures):
+            raise UserError("--sets, --epsilon, --adjacency and --measures each need at least one value.")
         if not self.only:
             raise UserError(f"--only names nothing. Choose from: {', '.join(PARTS)}.")
 
@@ -30,6 +44,8 @@ class BenchResult(Result):
     device: str
     ranks: int
     plot: str
+    #: For utility: its `rows`, the sets that are `absent`, and the file of its `table`.
+    utility: dict[str, Any] | None
 
 
 PLUGIN = BenchSettings

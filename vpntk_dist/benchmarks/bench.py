@@ -17,6 +17,7 @@ from vpntk_dist.benchmarks.kernel import kernel_rows
 from vpntk_dist.benchmarks.plot import save_plot
 from vpntk_dist.benchmarks.stages import made_up_shards, pass_rates
 from vpntk_dist.benchmarks.timing import rate
+from vpntk_dist.benchmarks.utility import utility
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.storage import Json, write_json
 from vpntk_dist.embedding.embed import compile_extractor
@@ -38,6 +39,8 @@ def bench(settings: BenchSettings) -> BenchResult:
 
     Under torchrun the ranks share the private pass, and rank 0 runs the rest. Earlier figures in `out` are replaced.
     """
+    if settings.suite == "utility":
+        return BenchResult(utility=utility(settings))
     ranks, out, shards, only, quick = Ranks.join(), Path(settings.out), settings.shards, settings.only, settings.quick
     given = None if shards is None else ranks.each(lambda: open_shards(shards))
     ranks.main(lambda: out.mkdir(parents=True, exist_ok=True))

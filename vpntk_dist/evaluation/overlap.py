@@ -1,15 +1,14 @@
 """Test images that the training set gives away, and training images that repeat."""
 
-import hashlib
 import logging
-from collections import Counter
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from vpntk_dist.common.storage import Json
-from vpntk_shards import ShardSet
+from vpntk_shards import ShardSet, overlap, shard_hashes
 
 logger = logging.getLogger("vpntk")
 
@@ -24,39 +23,26 @@ class Overlap(NamedTuple):
 
 
 def find_overlap(train: ShardSet, test: ShardSet) -> Overlap:
-    (seen, known), (contents, persons) = _identities(train), _identities(test)
-    shared = _among(contents, seen)
-    counts = {"content": int(shared.sum()), "person": None}
-    if known is not None and persons is not None:
-        counts["person"] = int((by_person := _among(persons, known)).sum())
-        shared |= by_person
-    if count := int(shared.sum()):
+    found = overlap(test, train)
+    masks = {"content": found.by_content, "person": found.by_person, "images": found.either}
+    counts = {name: None if mask is None else int(mask.sum()) for name, mask in masks.items()}
+    if counts["images"]:
         logger.warning(
             "Private: %d of %d test images repeat a training image or show one of its persons, which flatters the "
             "scores. Those without them are under `overlap`.",
-            count,
-            len(shared),
+            counts["images"],
+            test.manifest.count,
         )
-    return Overlap(shared, counts | {"images": count}, _copies(seen, train))
+    return Overlap(torch.from_numpy(found.either), counts, _copies(train))
 
 
-def _among(values: list[bytes], others: list[bytes]) -> Tensor:
-    known = set(others)
-    return torch.tensor([value in known for value in values], dtype=torch.bool)
-
-
-def _copies(contents: list[bytes], train: ShardSet) -> Json:
-    copies, weights = Counter(contents), dict.fromkeys(contents, 0.0)
-    sizes = (size for block in train.blocks for size in block.person_images or [1] * block.count)
-    for content, size in zip(contents, sizes, strict=True):
-        weights[content] += 1 / size
+def _copies(train: ShardSet) -> Json:
+    hashes = shard_hashes(train)
+    sizes = np.array([size for block in train.blocks for size in block.person_images or [1] * block.count])
+    _, pictures = np.unique(hashes.content[hashes.readable], return_inverse=True)
+    copies, weights = np.bincount(pictures), np.bincount(pictures, 1 / sizes[hashes.readable])
     return {
-        "images": len(contents) - len(copies),
-        "most": max(copies.values(), default=0),
-        "person_weight": max(weights.values(), default=0.0),
+        "images": len(pictures) - len(copies),
+        "most": int(copies.max(initial=0)),
+        "person_weight": float(weights.max(initial=0)),
     }
-
-
-def _identities(shards: ShardSet) -> tuple[list[bytes], list[bytes] | None]:
-    samples = (sample for block in range(len(shards.blocks)) for sample in shards.read(block))
-    return [hashlib.sha256(sample.data).digest() for sample in samples], None
