@@ -1,5 +1,7 @@
 """Made-up data, and ways to look inside the private pass, for the tests of `vpntk_dist`."""
 
+from vpntk_dist.embedding.rounds import exact_rounds, rehearse
+from vpntk_dist.privacy.calibration import Guarantee
 import json
 
 import numpy as np
@@ -9,14 +11,14 @@ from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.tensors import read_tensors
 from vpntk_dist.embedding.feature_map import Compute, FeatureMap
 from vpntk_dist.embedding.presets import make_recipe
-from vpntk_dist.embedding.private_pass import sum_stage
+from vpntk_dist.embedding.private_pass import sum_round
 from vpntk_dist.embedding.reader import Reader
 from vpntk_shards import open_shards, write_shards
 
 CLASSES = ("red", "green", "blue")
-PRESETS = ("paper", "features", "images", "dp-ntk", "dp-merf", "dp-hp", "pearl")
-#: Options for a release that takes a moment and has two stages.
-SMALL = {"preset": "images", "size": 8, "extractor": "none"}
+PRESETS = ("paper", "features", "images", "painter", "dp-ntk", "dp-merf", "dp-hp", "pearl")
+#: Options for a release that takes a moment and has two rounds.
+SMALL = {"preset": "painter", "size": 8, "extractor": "none"}
 
 
 def pictures(count, classes=3, size=16, seed=0):
@@ -34,24 +36,23 @@ def make_shards(out, count=60, classes=CLASSES, shard_size=25, seed=0):
     return out
 
 
-def make_reader(shards, preset="images", extractor="none", size=8, batch_size=16, workers=0, centre=None, **compute):
-    """Second-stage views are centred by `centre`, a release's method, or else on zero."""
+def make_reader(shards, preset="painter", extractor="none", size=8, batch_size=16, workers=0, release=None, **compute):
+    """Later rounds follow `release`, or else a made-up one that is always the same."""
     shards = open_shards(shards)
-    recipe, weights = make_recipe(preset, size, extractor, 0)
-    compute = Compute(Ranks.alone().device, **compute)
-    feature_map = FeatureMap(recipe, len(shards.manifest.classes), compute, weights)
-    feature_map.set_centres(centre or (lambda name: torch.zeros(1, feature_map.views[name].dim)))
+    classes = shards.manifest.classes
+    recipe, weights = (release.recipe, None) if release else make_recipe(preset, size, extractor, 0, classes=len(classes))
+    feature_map = FeatureMap(recipe, len(classes), Compute(Ranks.alone().device, **compute), weights)
+    feature_map.adapt_all(release or rehearse(feature_map, Guarantee(1e4), classes))
     return Reader(shards, feature_map, batch_size, workers)
 
 
 def exact_sums(shards, *arguments, unit="image", **options):
-    return sum_all_stages(make_reader(shards, *arguments, **options), unit)
+    return sum_all_rounds(make_reader(shards, *arguments, **options), unit)
 
 
-def sum_all_stages(reader, unit="image"):
+def sum_all_rounds(reader, unit="image"):
     """The un-noised sums, by view."""
-    stages = [sum_stage(reader, stage, unit, Ranks.join()).sums for stage in reader.feature_map.recipe.stages]
-    return {name: sums for stage in stages for name, sums in stage.items()}
+    return exact_rounds(reader, unit, Ranks.join())
 
 
 def flat(tensors):

@@ -31,7 +31,7 @@ def test_a_killed_rank_leaves_no_release_and_the_rerun_a_whole_one(rank, place, 
     assert not out.exists() and len(charges(shards)) == charged
     assert on_ranks(3, embed, shards, out, epsilon=1e8, **SMALL) == [0, 0, 0]
     release = Release.load(out)
-    assert torch.allclose(flat(release.sums), flat(exact_sums(shards, centre=release.centre)), rtol=0, atol=2e-3)
+    assert torch.allclose(flat(release.sums), flat(exact_sums(shards, release=release)), rtol=0, atol=2e-3)
     assert len(charges(shards)) == in_all and not list(shards.glob(".partial*"))
 
 

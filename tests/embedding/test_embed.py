@@ -22,7 +22,7 @@ def test_a_release_holds_the_sums_that_it_describes(preset, shards, tmp_path, ex
         Release.load(tmp_path / "release"),
         json.loads((tmp_path / "release/release.json").read_text()),
     )
-    expected = exact_sums(shards, preset, extractor, centre=release.centre)
+    expected = exact_sums(shards, preset, extractor, release=release)
     assert (flat(release.sums) - flat(expected)).std() == pytest.approx(description["noise_std"], rel=0.1)
     assert {"format_version", "epsilon", "delta", "classes", "unit", "adjacency", "preprocessing"} <= set(description)
     tensors = read_tensors(tmp_path / "release/release.safetensors")

@@ -43,8 +43,8 @@ def no_normalisation(patch):
 
 
 def batch_statistics(patch):
-    sources = FeatureMap.sources
-    patch.setattr(FeatureMap, "sources", lambda self, x, names: sources(self, x - x.mean(0) + 0.5, names))
+    signals = FeatureMap.signals
+    patch.setattr(FeatureMap, "signals", lambda self, x, names: signals(self, x - x.mean(0) + 0.5, names))
 
 
 @pytest.mark.parametrize(

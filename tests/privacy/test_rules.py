@@ -30,9 +30,9 @@ def test_rule_1_a_row_adds_a_norm_of_at_most_1(preset, backend, shards, extracto
     for spec in specs:
         view = feature_map.views[spec.name]
         source = torch.randn(6, view.width, generator=torch.Generator().manual_seed(0)).to(device) * scales[:, None]
-        sources = {spec.source: source.view(6, *view.shape)}
+        signals = {spec.signal: source.view(6, *view.shape)}
         parts = None if spec.by_class else (rows, 6)
-        sums = feature_map.sums([spec], sources, rows, torch.ones(6, device=device), parts=parts)[spec.name]
+        sums = feature_map.sums([spec], signals, rows, torch.ones(6, device=device), parts=parts)[spec.name]
         norms = sums.double().norm(dim=1)
         assert norms[0] > 0 and (norms <= 1).all(), spec.name
 
@@ -80,7 +80,7 @@ def test_rule_3_an_unreadable_or_infinite_sample_adds_zero(tmp_path, extractor):
     reader = make_reader(spoilt, "paper", extractor)
     overflowing = lambda images: torch.where(images.mean((1, 2, 3), keepdim=True) > 0.99, math.inf, images)  # noqa: E731
     reader.feature_map.extract = lambda images, names: reader.feature_map.extractor(overflowing(images), names)
-    found = private_pass.sum_stage(reader, 0, "image", Ranks.alone())
+    found = private_pass.sum_round(reader, 0, "image", Ranks.alone())
     assert found.unreadable == 2
     assert torch.allclose(flat(found.sums), flat(exact_sums(clean, "paper", extractor)), atol=1e-6)
 

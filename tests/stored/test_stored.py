@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from support import SMALL, charges, flat, sum_all_stages
+from support import SMALL, charges, flat, sum_all_rounds
 from vpntk_dist import embed, fit, inspect, sample
 from vpntk_dist.common import seeds
 from vpntk_dist.common.ranks import Ranks
@@ -26,7 +26,7 @@ def test_a_release_keeps_its_feature_map(preset, tmp_path):
     """The releases were made from the stored shards at ε = 1e8, so their noise is 1e-4."""
     release, ranks = Release.load(V1 / f"release-{preset}"), Ranks.alone()
     reader = Reader(open_shards(V1 / "shards"), open_feature_map(release, Compute(ranks.device)), 16, 0)
-    exact = flat(sum_all_stages(reader))
+    exact = flat(sum_all_rounds(reader))
     assert torch.allclose(exact, flat(release.sums), rtol=0, atol=2e-3)
     assert fit(V1 / f"release-{preset}", tmp_path / "model", steps=1)["steps"] == 1
 

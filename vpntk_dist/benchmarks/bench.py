@@ -82,7 +82,7 @@ def bench(settings: BenchSettings) -> BenchResult:
 def _one_block(reader: Reader) -> None:
     for _, batches in reader.read([0], [POOLED]):
         for batch in batches:
-            reader.feature_map.sums(reader.feature_map.recipe.views, batch.sources, batch.labels, batch.usable.float())
+            reader.feature_map.sums(reader.feature_map.recipe.views, batch.signals, batch.labels, batch.usable.float())
 
 
 def _trace(parts: dict[str, Callable[[], object]], path: Path) -> str:

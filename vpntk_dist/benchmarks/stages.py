@@ -19,7 +19,7 @@ from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.embedding.decoding import decode_blocks, default_workers
 from vpntk_dist.embedding.extractors import POOLED
 from vpntk_dist.embedding.feature_map import FeatureMap
-from vpntk_dist.embedding.private_pass import sum_stage
+from vpntk_dist.embedding.private_pass import sum_round
 from vpntk_dist.embedding.reader import Reader
 from vpntk_dist.embedding.views.ntk import Ntk
 from vpntk_dist.embedding.weights import Weights
@@ -71,7 +71,7 @@ def pass_rates(
         return rate(lambda: feature_map.extract(images, (POOLED,)), len(images), device, min(2.0, count / 128))
 
     measures = {
-        "vpntk": lambda: timed(lambda: sum_stage(reader, 0, "image", ranks), count),
+        "vpntk": lambda: timed(lambda: sum_round(reader, 0, "image", ranks), count),
         "usual": lambda: timed(usual.run, len(usual)),
         "decode_alone": lambda: timed(decode, count),
         "extractor_alone": lambda: sum(ranks.gather(extract())),

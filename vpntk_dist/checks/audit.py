@@ -1,5 +1,6 @@
 """`audit`: test the guarantee from outside, on made-up data. It can show a fault, but not prove there is none."""
 
+from vpntk_dist.embedding.rounds import exact_rounds
 import math
 import random
 import tempfile
@@ -20,7 +21,7 @@ from vpntk_dist.checks import neighbours
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.embedding.embed import embed
 from vpntk_dist.embedding.feature_map import Compute, FeatureMap
-from vpntk_dist.embedding.private_pass import sum_stage
+from vpntk_dist.embedding.private_pass import sum_round
 from vpntk_dist.embedding.reader import Reader
 from vpntk_dist.embedding.release import Release
 from vpntk_dist.embedding.weights import save_random_extractor
@@ -55,10 +56,8 @@ def audit(settings: AuditSettings) -> AuditResult:
         feature_map = FeatureMap(first.recipe, 2, Compute(ranks.device, backend, precision), extractor)
 
         def exact(shards: Path, centred_by: Release) -> Tensor:
-            feature_map.set_centres(centred_by.centre)
-            reader = Reader(open_shards(shards), feature_map, _BATCH, 0)
-            stages = (sum_stage(reader, stage, unit, ranks).sums for stage in first.recipe.stages)
-            return _flat({name: sums for stage in stages for name, sums in stage.items()})
+            feature_map.adapt_all(centred_by)
+            return _flat(exact_rounds(Reader(open_shards(shards), feature_map, _BATCH, 0), unit, ranks))
 
         def noise_of(made: Release) -> Tensor:
             return _flat(made.sums) - exact(base, made)

@@ -14,6 +14,9 @@ from vpntk_dist.common.errors import UserError
 
 Json = dict[str, Any]
 FORMAT_VERSION = 2
+_CHECKSUMS, _SELF = "checksums", "description"
+#: From format 2 on, these kinds always have checksums.
+_CHECKED = ("release", "model", "feature set")
 
 
 def digest(value: object) -> str:
@@ -33,13 +36,17 @@ def write_bytes(path: Path, data: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
-def write_json(path: Path, kind: str, value: Json) -> None:
+def write_json(path: Path, kind: str, value: Json, covers: Collection[str] = ()) -> None:
+    """With `covers`, the names of files beside it, it gets a checksum of each of those and one of itself."""
     stamped = {"kind": kind, "format_version": FORMAT_VERSION, **value}
+    if covers:
+        checksums = {name: _sha256(path.with_name(name)) for name in covers}
+        stamped[_CHECKSUMS] = checksums | {_SELF: digest(json.loads(json.dumps(stamped)))}
     write_bytes(path, json.dumps(stamped, indent=1, ensure_ascii=False, allow_nan=False).encode() + b"\n")
 
 
 def read_json(path: Path, kind: str, keys: Collection[str] = ()) -> Json:
-    """Read what `write_json` wrote, and refuse another kind of file, a newer format or missing keys."""
+    """Read what `write_json` wrote, and refuse another kind of file, a newer format, missing keys or damage."""
     if not path.is_file():
         raise UserError(f"There is no {kind} here: {path} does not exist or is not a file. Check the path.")
     try:
@@ -51,7 +58,23 @@ def read_json(path: Path, kind: str, keys: Collection[str] = ()) -> Json:
         raise UserError(f"{path} has format version {version}, newer than this vpntk reads. Upgrade vpntk.")
     if value.get("kind") != kind or not set(keys) <= set(value):
         raise UserError(f"{path} is damaged or is not a {kind}. Check the path, or restore it from a copy.")
+    checksums = value.pop(_CHECKSUMS, None)
+    if checksums is not None or (version > 1 and kind in _CHECKED):
+        _verify(path, value, checksums if isinstance(checksums, dict) else {})
     return value
+
+
+def _verify(path: Path, value: Json, checksums: Json) -> None:
+    damaged = [path] if checksums.pop(_SELF, None) != digest(value) else []
+    files = {path.parent / Path(name).name: checksum for name, checksum in checksums.items()}
+    damaged += [file for file, checksum in files.items() if not file.is_file() or _sha256(file) != checksum]
+    if damaged:
+        raise UserError(f"{damaged[0]} is missing, damaged or edited: it fails its checksum. Restore it from a copy.")
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def require_new(out: Path) -> None:

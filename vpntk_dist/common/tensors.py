@@ -1,5 +1,6 @@
 """Named tensors on disk, as safetensors."""
 
+import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -22,6 +23,10 @@ def read_tensors(path: Path) -> Tensors:
         return load_file(path)
     except (SafetensorError, FileNotFoundError) as error:
         raise UserError(f"{path} is missing or damaged ({error}). Restore it from a copy.") from None
+
+
+def checksum(tensors: Mapping[str, Tensor]) -> str:
+    return hashlib.sha256(save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()})).hexdigest()
 
 
 def prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:

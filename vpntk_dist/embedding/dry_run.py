@@ -7,7 +7,7 @@ from dataclasses import asdict
 import torch
 
 from vpntk_dist.common.storage import Json
-from vpntk_dist.embedding.feature_map import source_names
+from vpntk_dist.embedding.feature_map import signal_names
 from vpntk_dist.embedding.private_pass import unit_weights
 from vpntk_dist.embedding.reader import Reader
 from vpntk_dist.privacy.calibration import Guarantee
@@ -41,14 +41,14 @@ def forecast(reader: Reader, guarantee: Guarantee, ledger: Ledger, budget: float
 
 
 def _seconds_per_image(reader: Reader, unit: str) -> float:
-    """The pace of the first stage on the largest block. The block is read twice, and the second time counts."""
-    specs = [spec for spec in reader.feature_map.recipe.views if spec.stage == 0]
+    """The pace of the first round on the largest block. The block is read twice, and the second time counts."""
+    specs = reader.feature_map.recipe.views_of(0)
     blocks = reader.shards.blocks
     largest = max(range(len(blocks)), key=lambda block: blocks[block].count)
     start = 0.0
-    for _, batches in reader.read([largest, largest], source_names(specs)):
+    for _, batches in reader.read([largest, largest], signal_names(specs)):
         for batch in batches:
-            reader.feature_map.sums(specs, batch.sources, batch.labels, unit_weights(batch, unit))
+            reader.feature_map.sums(specs, batch.signals, batch.labels, unit_weights(batch, unit))
         if reader.device.type == "cuda":
             torch.cuda.synchronize()
         start = start or time.perf_counter()

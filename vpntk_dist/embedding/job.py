@@ -1,74 +1,93 @@
-"""The private folder of an unfinished release: its charge, its noisy stages and its un-noised partial sums."""
+"""The private folder of an unfinished release: its charge, its noisy rounds and its un-noised partial sums."""
 
 import os
 import secrets
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
-from vpntk_dist.common.errors import UserError
-from vpntk_dist.common.storage import write_bytes
+from vpntk_dist.common.storage import digest, write_bytes
 from vpntk_dist.common.tensors import Tensors, read_tensors, write_tensors
 from vpntk_dist.privacy.calibration import Guarantee
 from vpntk_dist.privacy.ledger import Ledger
 from vpntk_dist.privacy.noise import add_noise
 from vpntk_shards import ShardSet
 
-#: The decoding workers of a killed run hold its lock for a few seconds.
-LOCK_SECONDS = 8
 
-
+@dataclass(frozen=True)
 class Job:
-    """Only rank 0 opens a job and draws its noise. Any rank may write partial sums into its folder."""
+    """Rank 0 opens it and draws its noise, while no other `embed` uses the ledger. Any rank may save partial sums."""
 
-    def __init__(self, shards: ShardSet, key: str, ledger: Ledger, guarantee: Guarantee) -> None:
-        """`key` covers the manifest and every option that the sums depend on."""
-        beside = shards.is_local and os.access(shards.location, os.W_OK)
-        self.folder = (Path(shards.location) if beside else user_cache_path("vpntk")) / f".partial-{key}"
-        self._ledger, self._guarantee = ledger, guarantee
-        self._lock = FileLock(self.folder / "lock", timeout=LOCK_SECONDS)
-        self._charge = ""
+    folder: Path
+    ledger: Ledger
+    guarantee: Guarantee
+    #: The release's name in the ledger.
+    charge: str
+    #: How many rounds were already saved when it was opened.
+    done: int = 0
 
-    def open(self) -> tuple[str, int]:
-        """Take the lock. Returns the charge's name, and how many stages were already released under it."""
-        self.folder.mkdir(0o700, parents=True, exist_ok=True)
-        try:
-            self._lock.acquire()
-        except Timeout:
-            raise UserError("Another run is making this release. Wait for it, or choose another --out.") from None
-        record = self.folder / "charge"
-        if record.exists():
-            self._charge = record.read_text("ascii")
-            stages = self._ledger.draws(self._charge)
-            if all(self._file(stage).exists() for stage in range(stages)):
-                return self._charge, stages
-        # Noise that was drawn and then lost is not drawn again: the release starts over under a new charge.
-        self._charge = secrets.token_hex(16)
-        write_bytes(record, self._charge.encode())
-        return self._charge, 0
+    @staticmethod
+    def open(shards: ShardSet, key: str, ledger: Ledger, guarantee: Guarantee) -> "Job":
+        """Go on with a job that the ledger has paid for, or start one. `key` covers all that the sums depend on."""
+        for home in homes(shards):
+            for folder in sorted(home.glob(f".partial-{key}-*")):
+                if job := Job.paid(folder, ledger, guarantee):
+                    return job
+        folder = homes(shards)[0] / f".partial-{key}-{digest(str(ledger.path))[:8]}"
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        job = Job(folder, ledger, guarantee, secrets.token_hex(16))
+        write_bytes(folder / "charge", job.charge.encode())
+        return job
 
-    def release_stage(self, stage: int, sums: Tensors) -> None:
-        """Charge the ledger, then add the noise, then save the result."""
-        self._ledger.draw(self._charge, stage, self._guarantee)
-        noisy = {name: torch.from_numpy(add_noise(t.numpy(), self._guarantee.noise_std)) for name, t in sums.items()}
-        write_tensors(self._file(stage), noisy)
+    @staticmethod
+    def paid(folder: Path, ledger: Ledger, guarantee: Guarantee) -> "Job | None":
+        """The job in a folder, if the ledger has its charge. One that has lost a saved round cannot go on."""
+        if not (folder / "charge").exists():
+            return None
+        charge = (folder / "charge").read_text("ascii")
+        files = [_file(folder, charge, round) for round in range(ledger.draws(charge))]
+        if not files or not all(file.exists() for file in files) or not all(map(os.path.getsize, files[:-1])):
+            return None
+        return Job(folder, ledger, guarantee, charge, len(files) - (files[-1].stat().st_size == 0))
 
-    def released(self, stage: int) -> Tensors:
-        return read_tensors(self._file(stage))
+    @property
+    def is_paid(self) -> bool:
+        return self.ledger.draws(self.charge) > 0
 
-    def close(self) -> None:
-        """Release the lock, and remove the folder if there is nothing in it to resume."""
-        if self._lock.is_locked and self.folder.exists():
-            files = {path.name for path in self.folder.rglob("*") if path.is_file()}
-            if files <= {"lock", "charge"}:
-                self.remove()
-        self._lock.release()
+    def partials(self, round: int) -> Path:
+        """A later round's sums depend on the earlier noise, which belongs to one charge."""
+        return self.folder / (f"sums-{round}-{self.charge}" if round else "sums-0")
+
+    def release_round(self, round: int, sums: Tensors) -> None:
+        """Get the ledger's permit, then add the noise, then save the result. Round 0 pays for all.
+
+        An empty file holds the result's place. If it is still empty after a kill, that noise was never saved, and so
+        never read by anything, and the permit still stands.
+        """
+        file = _file(self.folder, self.charge, round)
+        if file.exists() and file.stat().st_size:
+            raise RuntimeError(f"Round {round} was already drawn under this charge.")
+        if self.ledger.draws(self.charge) != round + 1 or not file.exists():
+            write_bytes(file, b"")
+            self.ledger.draw(self.charge, round, self.guarantee)
+        noisy = {name: torch.from_numpy(add_noise(t.numpy(), self.guarantee.noise_std)) for name, t in sums.items()}
+        write_tensors(file, noisy)
+
+    def released(self, round: int) -> Tensors:
+        return read_tensors(_file(self.folder, self.charge, round))
 
     def remove(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _file(self, stage: int) -> Path:
-        return self.folder / f"{self._charge}-{stage}.safetensors"
+
+def homes(shards: ShardSet) -> list[Path]:
+    """Where jobs may lie. New ones go in the first."""
+    beside = shards.is_local and os.access(shards.location, os.W_OK)
+    return [Path(shards.location)] * beside + [user_cache_path("vpntk")]
+
+
+def _file(folder: Path, charge: str, round: int) -> Path:
+    return folder / f"{charge}-{round}.safetensors"

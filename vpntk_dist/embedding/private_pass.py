@@ -1,4 +1,4 @@
-"""One stage of the private pass: every unit exactly once, into float64 sums, with one all-reduce."""
+"""One round of the private pass: every unit exactly once, into float64 sums, with one all-reduce."""
 
 import math
 import secrets
@@ -13,7 +13,7 @@ from torch import Tensor
 from vpntk_dist.common.errors import SharedError
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.tensors import Tensors, read_tensors, write_tensors
-from vpntk_dist.embedding.feature_map import FeatureMap, source_names
+from vpntk_dist.embedding.feature_map import FeatureMap, signal_names
 from vpntk_dist.embedding.reader import Batch, Reader
 from vpntk_dist.embedding.recipe import ViewSpec
 from vpntk_shards import plan
@@ -23,10 +23,10 @@ SAVE_SECONDS = 20.0
 
 
 @dataclass(frozen=True)
-class StageSums:
+class RoundSums:
     """Exact, and so private."""
 
-    #: By view, on the CPU, with √share included.
+    #: By view, on the CPU, with each view's scale included.
     sums: Tensors
     unreadable: int
 
@@ -51,14 +51,14 @@ def unit_weights(batch: Batch, unit: str) -> Tensor:
     return torch.where(weights.double() * images > 1, weights.nextafter(weights * 0), weights) * batch.usable
 
 
-def sum_stage(reader: Reader, stage: int, unit: str, ranks: Ranks, partials: Path | None = None) -> StageSums:
-    """Sum one stage's views over all ranks.
+def sum_round(reader: Reader, round: int, unit: str, ranks: Ranks, partials: Path | None = None) -> RoundSums:
+    """Sum one round's views over all ranks.
 
     With `partials`, progress is saved in that folder and resumed from it, by any number of ranks. The caller gives
-    each manifest, configuration and centre a folder of its own.
+    each manifest, configuration and earlier noise a folder of its own.
     """
     shards, feature_map = reader.shards, reader.feature_map
-    specs = [spec for spec in feature_map.recipe.views if spec.stage == stage]
+    specs = feature_map.recipe.views_of(round)
     tally, earlier = Tally(feature_map, specs, len(shards.blocks)), None
     done: list[int] = []
     if partials is not None:
@@ -71,8 +71,8 @@ def sum_stage(reader: Reader, stage: int, unit: str, ranks: Ranks, partials: Pat
     ranks.sum(tally.flat)
     if not (tally.visits == 1).all() or tally.seen.item() != shards.manifest.count:
         raise SharedError("Not every image was read exactly once, so nothing is released. Pack the shards again.")
-    sums = {spec.name: tally.sums[spec.name].cpu() * math.sqrt(spec.share) for spec in specs}
-    return StageSums(sums, int(tally.seen - tally.usable))
+    sums = {spec.name: tally.sums[spec.name].cpu() * spec.scale for spec in specs}
+    return RoundSums(sums, int(tally.seen - tally.usable))
 
 
 def _accumulate(
@@ -86,9 +86,10 @@ def _accumulate(
 ) -> None:
     name, saved = f"{secrets.token_hex(8)}.safetensors", time.monotonic()
     with ranks.progress("embed", sum(reader.shards.blocks[block].count for block in blocks), "image") as bar:
-        for block, batches in reader.read(blocks, source_names(specs)):
+        bar.leave = False
+        for block, batches in reader.read(blocks, signal_names(specs)):
             for batch in batches:
-                sums = reader.feature_map.sums(specs, batch.sources, batch.labels, unit_weights(batch, unit))
+                sums = reader.feature_map.sums(specs, batch.signals, batch.labels, unit_weights(batch, unit))
                 for view, total in tally.sums.items():
                     total += sums[view]
                 tally.seen += batch.count

@@ -1,4 +1,4 @@
-"""Blocks of shards to batches of sources, with a private cache so that an image is decoded only once."""
+"""Blocks of shards to batches of signals, through a private cache, so that an image is decoded only once."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,20 +8,25 @@ import msgspec
 import torch
 from torch import Tensor
 
-from vpntk_dist.common.errors import require_range
 from vpntk_dist.common.storage import digest
-from vpntk_dist.common.tensors import Tensors, read_tensors, write_tensors
+from vpntk_dist.common.tensors import Tensors
 from vpntk_dist.embedding.decoding import decode_blocks, default_workers
+from vpntk_dist.embedding.extractors import reads_extractor
 from vpntk_dist.embedding.feature_map import FeatureMap
+from vpntk_dist.embedding.recipe import PIXELS
+from vpntk_dist.embedding.row_cache import RowCache
+from vpntk_dist.embedding.signals import ancestry, find_signal
 from vpntk_kernels import stretch
 from vpntk_shards import ShardSet
+
+_ABOUT = ("labels", "person_images", "usable")
 
 
 @dataclass(frozen=True)
 class Batch:
     """Always the reader's batch size in rows, so that no sample's rounding depends on how many others there are."""
 
-    sources: Tensors
+    signals: Tensors
     labels: Tensor
     person_images: Tensor
     #: False for padding, and for a sample that is unreadable or not finite.
@@ -34,51 +39,64 @@ class Reader:
     def __init__(
         self, shards: ShardSet, feature_map: FeatureMap, batch_size: int | None = None, workers: int | None = None
     ) -> None:
-        require_range("--batch-size", batch_size, 1, 2**16)
-        require_range("--workers", workers, 0, 1024)
         self.shards, self.feature_map, self.device = shards, feature_map, feature_map.compute.device
         self.batch_size = batch_size or default_batch_size(feature_map)
         self.workers = default_workers(self.device) if workers is None else workers
-        self._cache: Path | None = None
-        self._kept: Sequence[str] = ()
+        self.cache = RowCache(self.device)
 
-    def keep(self, names: Collection[str], folder: Path) -> None:
-        """Save these sources for each block that is decoded, and use what was saved. The folder is private."""
-        recipe, self._kept = self.feature_map.recipe, sorted(names)
-        made_with = [recipe.size, msgspec.to_builtins(recipe.extractor), str(self.feature_map.compute.dtype)]
-        if names:
-            self._cache = folder / f"rows-{digest([self.shards.manifest.fingerprint, made_with, self._kept])}"
-            folder.mkdir(0o700, parents=True, exist_ok=True)
-            self._cache.mkdir(0o700, exist_ok=True)
+    def keep(self, names: Collection[str], folder: Path, durable: bool = True) -> None:
+        """Keep these signals of each block that is read, and use what was kept. The folder is private."""
+        for name in set(names) - set(self.cache.names):
+            key = digest([self.shards.manifest.fingerprint, self._made_with(name), [name]])
+            self.cache.keep(name, folder / f"rows-{key}", durable)
 
     def read(self, blocks: Sequence[int], names: Collection[str]) -> Iterator[tuple[int, Iterator[Batch]]]:
         """Each block with its batches. Use up a block's batches before taking the next."""
-        enough = self._cache is not None and set(names) <= set(self._kept)
-        saved = {block for block in blocks if enough and self._file(block).exists()}
-        for block in sorted(saved):
-            yield block, (self._batch(rows, count) for rows, count in self._padded(read_tensors(self._file(block))))
-        rest = [block for block in blocks if block not in saved]
-        decoded = decode_blocks(
-            self.shards, rest, self.feature_map.recipe.size, self.workers, self.device.type == "cuda"
-        )
-        for block, pixels in zip(rest, decoded, strict=True):
-            yield block, self._extracted(block, pixels, sorted({*names, *self._kept}))
+        wanted = sorted({*names, *self.cache.names})
+        found = {block: self.cache.found(block) for block in blocks}
+        fresh = [block for block in blocks if not found[block] or PIXELS in self.feature_map.route(wanted, found[block])]
+        try:
+            for block in sorted(set(blocks) - set(fresh)):
+                yield block, self._batches(block, {}, found[block], names)
+            size, pin = self.feature_map.recipe.size, self.device.type == "cuda"
+            decoded = decode_blocks(self.shards, fresh, size, self.workers, pin) if fresh else ()
+            for block, pixels in zip(fresh, decoded, strict=True):
+                yield block, self._batches(block, pixels, found[block], names)
+        finally:
+            self.cache.flush()
 
-    def _extracted(self, block: int, pixels: Tensors, names: Collection[str]) -> Iterator[Batch]:
-        kept = []
-        for rows, count in self._padded(pixels):
-            sides = rows.pop("sides")
-            images = stretch(rows.pop("canvas"), sides, torch.float32, backend=self.feature_map.compute.backend)
-            with torch.no_grad():
-                sources = self.feature_map.sources(images, names)
-            # One sum per row is much cheaper than a test of every value, and a NaN or an infinity survives it.
-            totals = [source.sum(tuple(range(1, source.ndim)), dtype=torch.float32) for source in sources.values()]
-            rows["usable"] = (sides > 0) & torch.stack(totals).isfinite().all(0)
-            if self._cache is not None:
-                kept.append({name: t[:count] for name, t in (rows | {n: sources[n] for n in self._kept}).items()})
-            yield self._batch(rows | sources, count)
-        if kept:
-            write_tensors(self._file(block), {name: torch.cat([rows[name] for rows in kept]) for name in kept[0]})
+    def _batches(self, block: int, decoded: Tensors, found: set[str], names: Collection[str]) -> Iterator[Batch]:
+        """Compute what the cache lacks, from what it has and from the `decoded` images, if there are any."""
+        to_keep = [name for name in self.cache.names if name not in found]
+        route = self.feature_map.route([*names, *to_keep], found)
+        loaded = found & {*names, *(need for name in route for need in self.feature_map.needs(name))}
+        stored = dict(decoded)
+        for name in sorted(loaded) or sorted(found)[:1]:  # Each holds the labels too.
+            rows = self.cache.get(name, block)
+            usable = rows["usable"].to(self.device)
+            stored |= rows | {"usable": stored["usable"] & usable if "usable" in stored else usable}
+        kept: list[Tensors] = []
+        for rows, count in self._padded(stored):
+            if route:
+                self._compute(rows, route, loaded, sorted({*names, *to_keep}))
+            if to_keep:
+                kept.append({name: rows[name][:count] for name in (*_ABOUT, *to_keep)})
+            yield Batch({name: rows[name] for name in names}, rows["labels"], rows["person_images"], rows["usable"], count)
+        for name in to_keep if kept else ():
+            self.cache.put(name, block, {key: torch.cat([rows[key] for rows in kept]) for key in (*_ABOUT, name)})
+
+    @torch.no_grad()
+    def _compute(self, rows: Tensors, route: list[str], loaded: set[str], names: list[str]) -> None:
+        """Add the named signals to `rows`, and mark the samples that cannot be used."""
+        known, checks = {name: rows[name] for name in loaded}, [rows["usable"]] if "usable" in rows else []
+        if PIXELS in route:
+            images = stretch(rows["canvas"], rows["sides"], torch.float32, backend=self.feature_map.compute.backend)
+            known |= self.feature_map.signals(images, [PIXELS])
+            checks.append(rows["sides"] > 0)
+        made = {name: t for name, t in self.feature_map.derive(known, names).items() if name in route}
+        # One sum per row is much cheaper than a test of every value, and a NaN or an infinity survives it.
+        checks += [t.sum(tuple(range(1, t.ndim)), dtype=torch.float32).isfinite() for t in made.values()]
+        rows |= made | {"usable": torch.stack(checks).all(0)}
 
     def _padded(self, block: Tensors) -> Iterator[tuple[Tensors, int]]:
         for start in range(0, len(block["labels"]), self.batch_size):
@@ -87,14 +105,13 @@ class Reader:
                 rows = {name: torch.cat([t, t.new_zeros(missing, *t.shape[1:])]) for name, t in rows.items()}
             yield rows, self.batch_size - missing
 
-    @staticmethod
-    def _batch(rows: Tensors, count: int) -> Batch:
-        labels, person_images, usable = (rows.pop(name) for name in ("labels", "person_images", "usable"))
-        return Batch(rows, labels, person_images, usable, count)
-
-    def _file(self, block: int) -> Path:
-        assert self._cache is not None
-        return self._cache / f"{block}.safetensors"
+    def _made_with(self, name: str) -> list[object]:
+        """All that decides a signal's rows, besides the images and any earlier rounds."""
+        recipe, parts = self.feature_map.recipe, ancestry([name], self.feature_map.recipe.signals)
+        extractor = [msgspec.to_builtins(recipe.extractor), str(self.feature_map.compute.dtype)]
+        specs = [msgspec.to_builtins(spec) for part in parts if (spec := find_signal(part, recipe.signals))]
+        own = [] if reads_extractor(name) else [recipe.channels, recipe.seed, specs]
+        return [recipe.size, *(extractor if any(map(reads_extractor, parts)) else ()), *own]
 
 
 def default_batch_size(feature_map: FeatureMap) -> int:

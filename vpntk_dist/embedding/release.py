@@ -1,7 +1,9 @@
 """The release: noisy sums and their public description."""
 
+from typing import Any
+from vpntk_dist.common.tensors import prefixed, under
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import msgspec
@@ -14,9 +16,10 @@ from vpntk_dist.common.tensors import Tensors, read_tensors, write_tensors
 from vpntk_dist.embedding.recipe import COUNT, Recipe
 from vpntk_dist.privacy.calibration import Guarantee
 from vpntk_dist.privacy.noise import grid_step
-from vpntk_dist.privacy.statement import STATEMENT, statement
+from vpntk_dist.privacy.statement import stated_guarantee, write_statement
 
 DESCRIPTION, TENSORS = "release.json", "release.safetensors"
+_PINNED = "pinned"
 PREPROCESSING = "upright by EXIF, central square, RGB in [0, 1], bilinear to size (antialiased when reducing)"
 
 
@@ -25,16 +28,27 @@ class Release:
     recipe: Recipe
     guarantee: Guarantee
     classes: tuple[str, ...]
-    #: By view: float64 [classes or 1, dim], with √share included.
+    #: By view: float64 [classes or 1, dim], with each view's scale included.
     sums: Tensors
+    #: Public facts for the description and the statement, such as its `id` and `date`. Format 1 had none.
+    record: Json = field(default_factory=dict)
+    #: Public weights, as `VIEW.NAME`.
+    pinned: Tensors = field(default_factory=dict)
+    #: Where views and signals may keep what they work out from `sums`, so that each round need not start over.
+    memo: dict[object, Any] = field(default_factory=dict, compare=False, repr=False)
+
+    def before(self, round: int) -> "Release":
+        """What is known when a round begins."""
+        earlier = {view.name for view in self.recipe.views if view.round < round}
+        return replace(self, sums={name: sums for name, sums in self.sums.items() if name in earlier})
 
     def noise(self, view: str) -> float:
-        """The deviation of the noise on each coordinate of a view, once its share is taken out."""
-        return self.guarantee.noise_std / math.sqrt(self.recipe.view(view).share)
+        """The deviation of the noise on each coordinate of a view, once its scale is taken out."""
+        return self.guarantee.noise_std / self.recipe.view(view).scale
 
     def counts(self) -> Tensor:
         """The noisy number of units in each class, floored at half of its own noise and at 1."""
-        counts = self.sums[COUNT][:, 0] / math.sqrt(self.recipe.view(COUNT).share)
+        counts = self.sums[COUNT][:, 0] / self.recipe.view(COUNT).scale
         return counts.clamp_min(max(1.0, self.noise(COUNT) / 2))
 
     def proportions(self, view: str = COUNT) -> Tensor:
@@ -48,10 +62,10 @@ class Release:
     def mean(self, view: str) -> tuple[Tensor, Tensor]:
         """A view's noisy means [groups, dim], and the deviation of their noise [groups, 1]."""
         spec, counts = self.recipe.view(view), self._group_counts(view)[:, None]
-        return self.sums[view] / (math.sqrt(spec.share) * counts), self.noise(view) / counts
+        return self.sums[view] / (spec.scale * counts), self.noise(view) / counts
 
     def centre(self, view: str) -> Tensor:
-        """What later views subtract: a `mean` view in its source's units, with what is mostly noise shrunk away."""
+        """What later views subtract: a `mean` view in its signal's units, with what is mostly noise shrunk away."""
         mean, noise = self.mean(view)
         overall = self.proportions(view) @ mean
         overall = overall / overall.norm().clamp_min(1)
@@ -62,30 +76,51 @@ class Release:
     def describe(self) -> Json:
         noise_std = self.guarantee.noise_std
         noise = {"noise_std": noise_std, "grid_step": grid_step(noise_std), "preprocessing": PREPROCESSING}
-        return {**asdict(self.guarantee), "classes": list(self.classes), **noise, **msgspec.to_builtins(self.recipe)}
+        terms = {**asdict(self.guarantee), "classes": list(self.classes), **noise}
+        return {**terms, "rounds": len(self.recipe.rounds), **describe_recipe(self.recipe), "record": self.record}
 
     def save(self, out: Path) -> None:
         with new_folder(out) as folder:
-            write_tensors(folder / TENSORS, {view.tensor: self.sums[view.name] for view in self.recipe.views})
-            write_json(folder / DESCRIPTION, "release", self.describe())
-            write_bytes(folder / STATEMENT, statement(self.guarantee, self.classes).encode())
+            sums = {view.tensor: self.sums[view.name] for view in self.recipe.views}
+            write_tensors(folder / TENSORS, sums | prefixed(_PINNED, self.pinned))
+            write_json(folder / DESCRIPTION, "release", self.describe(), covers=[TENSORS])
+            write_statement(folder, self.describe(), "release")
 
     @staticmethod
     def load(folder: str | Path) -> "Release":
-        folder = Path(folder)
-        recipe, guarantee, classes = parse_description(read_json(folder / DESCRIPTION, "release"), folder)
+        folder = Path(folder).expanduser()
+        description = read_json(folder / DESCRIPTION, "release")
+        recipe, guarantee, classes = parse_description(description, folder)
         tensors = read_tensors(folder / TENSORS)
         for view in recipe.views:
             sums = tensors.get(view.tensor, torch.empty(0))
             if sums.ndim != 2 or len(sums) != (len(classes) if view.by_class else 1) or not sums.isfinite().all():
                 raise UserError(f"{folder / TENSORS} does not hold {view.tensor} as described. Restore it from a copy.")
-        return Release(recipe, guarantee, classes, {view.name: tensors[view.tensor] for view in recipe.views})
+        released = {view.name: tensors[view.tensor] for view in recipe.views}
+        return Release(recipe, guarantee, classes, released, description.get("record", {}), under(_PINNED, tensors))
+
+
+def describe_recipe(recipe: Recipe) -> Json:
+    """In the files, a view's signal has the key `source`."""
+    described = msgspec.to_builtins(recipe)
+    views = [{"source" if key == "signal" else key: v for key, v in view.items()} for view in described["views"]]
+    return described | {"views": views}
+
+
+def parse_recipe(description: Json) -> Recipe:
+    """Undo `describe_recipe`. In format 1, a view with a centre was in the second round, and `painter` was `images`."""
+    views = msgspec.convert(description.get("views"), list[Json])
+    preset = description.get("preset")
+    if preset == "images" and not any("round" in view for view in views):
+        preset = "painter"
+    views = [{"round": int(view.get("centre") is not None), **view, "signal": view.get("source")} for view in views]
+    return msgspec.convert(description | {"preset": preset, "views": views}, Recipe)
 
 
 def parse_description(description: Json, where: Path) -> tuple[Recipe, Guarantee, tuple[str, ...]]:
     """Undo `Release.describe`."""
     try:
         classes = msgspec.convert(description.get("classes"), tuple[str, ...])
-        return msgspec.convert(description, Recipe), msgspec.convert(description, Guarantee), classes
+        return parse_recipe(description), stated_guarantee(description, where), classes
     except msgspec.ValidationError as error:
         raise UserError(f"The description in {where} is damaged: {error}. Restore it from a copy.") from None

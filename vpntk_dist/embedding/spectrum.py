@@ -1,4 +1,4 @@
-"""Sources made from the pixels' cosine spectrum, for a Gaussian model of images.
+"""Signals made from the pixels' cosine spectrum, for a Gaussian model of images.
 
 An image is taken to one brightness axis and two colour axes, and through a two-dimensional cosine transform.
 Photographs have amplitudes that fall off with frequency, and much less colour than brightness. Dividing by that
@@ -82,11 +82,11 @@ class Spectrum(nn.Module):
         return torch.einsum("ac,nahw->nchw", self.axes, self.invert(coefficients)) + 0.5
 
     def fine(self, coefficients: Tensor) -> Tensor:
-        """The source `spectrum`, [n, 3, kept, kept]."""
+        """The signal `spectrum`, [n, 3, kept, kept]."""
         return coefficients[..., : self.kept, : self.kept] * self.emphasis
 
     def tints(self, coefficients: Tensor) -> Tensor:
-        """The source `tints`, [n, 3, side, side]: the pixels on the three axes, with colour as strong as brightness."""
+        """The signal `tints`, [n, 3, side, side]: the pixels on the three axes, with colour as strong as brightness."""
         return self.invert(coefficients * (self.prior[0, 0, 1] / self.prior[:, :1, 1:2]) ** 0.8)
 
     def lowest(self, coefficients: Tensor) -> Tensor:

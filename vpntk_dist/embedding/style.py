@@ -1,4 +1,4 @@
-"""The source `style`: about sixteen numbers for an image's colour and texture, wherever things lie in it.
+"""The signal `style`: about sixteen numbers for an image's colour and texture, wherever things lie in it.
 
 They are the mean colour, the logarithm of the amplitude in each octave, the correlations between the three axes, and
 the kurtosis of the fine detail. Public constants scale each to a deviation near 1 among photographs.

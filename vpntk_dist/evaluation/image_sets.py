@@ -105,7 +105,7 @@ def _batches(
         for block, batches in reader.read(range(len(shards.blocks)), [signal]):
             for batch in batches:
                 kept = batch.usable.nonzero()[:, 0]
-                yield Rows(batch.sources[signal][kept].cpu(), batch.labels[kept].cpu(), kept.cpu() + starts[block])
+                yield Rows(batch.signals[signal][kept].cpu(), batch.labels[kept].cpu(), kept.cpu() + starts[block])
                 starts[block] += batch.count
                 count += len(kept)
                 bar.update(batch.count)

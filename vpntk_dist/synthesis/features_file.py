@@ -27,7 +27,7 @@ class FeatureSet:
         write_tensors(folder / TENSORS, {"features": self.features, "labels": self.labels})
         description = {"classes": self.release["classes"], "count": len(self.labels), "mapping": MAPPING}
         write_json(
-            folder / DESCRIPTION, "feature set", description | {"release": self.release, "centre": self.centre.tolist()}
+            folder / DESCRIPTION, "feature set", description | {"release": self.release, "centre": self.centre.tolist()}, covers=[TENSORS]
         )
 
     @staticmethod

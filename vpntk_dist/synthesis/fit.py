@@ -1,5 +1,7 @@
 """`fit`: from a release to a trained prompt. It never sees the shards, and spends no privacy."""
 
+from vpntk_dist.embedding.views.module_ntk import name_network
+from vpntk_dist.common.tensors import checksum
 import hashlib
 import logging
 import math
@@ -40,6 +42,8 @@ def fit(options: FitSettings) -> FitResult:
     key = digest([_fingerprint(source), name, asdict(settings), options.generator])
     ranks.agree([key, options.engine, options.micro_batch, options.checkpoint_every])
 
+    if options.ntk_network:
+        name_network(source.recipe, options.ntk_network)
     compute = Compute(ranks.device, options.backend, options.precision)
     feature_map = ranks.each(lambda: open_feature_map(source, compute, options.extractor))
     context = Context(source, feature_map, settings, ranks, options.generator, options.cache)
@@ -78,7 +82,7 @@ def open_feature_map(release: Release, compute: Compute, extractor: str | None =
     feature_map = FeatureMap(release.recipe, len(release.classes), compute, extractor)
     if any(view.dim != release.sums[name].shape[1] for name, view in feature_map.views.items()):
         raise UserError("The release's tensors do not match its description. Restore it from a copy.")
-    feature_map.set_centres(release.centre)
+    feature_map.adapt_all(release)
     return feature_map
 
 
@@ -117,4 +121,4 @@ def _train(trainer: Trainer, checkpoint: Checkpoint, every: int) -> list[float]:
 
 
 def _fingerprint(release: Release) -> list[object]:
-    return [release.describe(), *(hashlib.sha256(sums.numpy().data).hexdigest() for sums in release.sums.values())]
+    return [release.describe(), checksum(release.sums)]

@@ -7,7 +7,7 @@ from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.storage import Json, new_folder, read_json, write_bytes, write_json
 from vpntk_dist.common.tensors import read_tensors, write_tensors
 from vpntk_dist.embedding.release import parse_description
-from vpntk_dist.privacy.statement import STATEMENT, statement
+from vpntk_dist.privacy.statement import write_statement
 from vpntk_dist.synthesis.prompts import Prompt, load_prompt
 
 DESCRIPTION, TENSORS = "model.json", "model.safetensors"
@@ -21,11 +21,10 @@ class Model:
     description: Json
 
     def save(self, out: Path) -> None:
-        _, guarantee, classes = parse_description(self.description["release"], out)
         with new_folder(out) as folder:
             write_tensors(folder / TENSORS, self.prompt.state_dict())
-            write_json(folder / DESCRIPTION, "model", {"config": self.prompt.config, **self.description})
-            write_bytes(folder / STATEMENT, statement(guarantee, classes).encode())
+            write_json(folder / DESCRIPTION, "model", {"config": self.prompt.config, **self.description}, covers=[TENSORS])
+            write_statement(folder, self.description["release"], "model", self.description.get("holds_public_images", False))
 
     @staticmethod
     def load(folder: str | Path) -> "Model":

@@ -15,7 +15,7 @@ from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.storage import new_folder, require_new, write_bytes, write_json
 from vpntk_dist.embedding.release import parse_description
-from vpntk_dist.privacy.statement import STATEMENT, statement
+from vpntk_dist.privacy.statement import write_statement
 from vpntk_dist.synthesis.draws import CHUNK, noise_rows
 from vpntk_dist.synthesis.features_file import FeatureSet
 from vpntk_dist.synthesis.model import Model
@@ -87,7 +87,7 @@ def generate(prompt: Prompt, labels: Tensor, seed: int, ranks: Ranks) -> Iterato
 
 def _write(model: Model, chunks: Iterator[Tensor], labels: Tensor, out: Path, format: str) -> None:
     release = model.description["release"]
-    _, guarantee, classes = parse_description(release, out)
+    _, _, classes = parse_description(release, out)
     shown: list[list[np.ndarray]] = [[] for _ in classes[:PREVIEW_CLASSES]]
 
     def images() -> Iterator[tuple[np.ndarray, int]]:
@@ -110,7 +110,7 @@ def _write(model: Model, chunks: Iterator[Tensor], labels: Tensor, out: Path, fo
                     {"classes": classes, "count": len(labels), "release": release},
                 )
             sheet(shown, release["size"]).save(folder / PREVIEW)
-        write_bytes(folder / STATEMENT, statement(guarantee, classes).encode())
+        write_statement(folder, release, model.prompt.output, model.description.get("holds_public_images", False))
 
 
 def sheet(rows: list[list[np.ndarray]], size: int) -> Image.Image:

@@ -68,9 +68,9 @@ class Trainer:
 
     def _embed(self, forward: Callable[..., Tensor], rows: range, noise: Callable[[range], Tensor]) -> Tensor:
         labels, parts, weights = (t[rows.start : rows.stop] for t in (self.labels, self.parts, self.weights))
-        sources = self.prompt.sources(forward(labels, noise(rows)).float(), self.feature_map, self.specs)
+        signals = self.prompt.signals(forward(labels, noise(rows)).float(), self.feature_map, self.specs)
         count, surrogate = self.settings.parts, self.settings.surrogate
-        sums = self.feature_map.sums(self.specs, sources, labels, weights, parts=(parts, count), surrogate=surrogate)
+        sums = self.feature_map.sums(self.specs, signals, labels, weights, parts=(parts, count), surrogate=surrogate)
         return self.objective.flatten(sums, count)
 
 

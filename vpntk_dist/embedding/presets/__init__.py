@@ -1,35 +1,55 @@
-"""Named mixes of views. Each module's `PLUGIN` is a `Preset`."""
+"""Named lists of rounds. Each module's `PLUGIN` is a `Preset`."""
 
 from dataclasses import replace
+from typing import Any
 
+from vpntk_dist.api._steps import NO_EXTRACTOR as NO_EXTRACTOR
 from vpntk_dist.common import plugins
-from vpntk_dist.common.errors import UserError, require_range
+from vpntk_dist.common.errors import UserError
 from vpntk_dist.embedding.extractors import reads_extractor
-from vpntk_dist.embedding.recipe import COUNT, ExtractorSpec, Preset, Recipe, ViewSpec
+from vpntk_dist.embedding.recipe import COUNT, ExtractorSpec, Preset, Recipe, Setup, SignalSpec, ViewSpec
+from vpntk_dist.embedding.signals import ancestry
 from vpntk_dist.embedding.weights import Weights, find_weights
-
-NO_EXTRACTOR = "none"
-MAX_SIZE = 1024
 
 
 def load_preset(name: str) -> Preset:
     return plugins.load(__name__, name, "--preset")
 
 
-def make_recipe(name: str, size: int | None, extractor: str | None, seed: int) -> tuple[Recipe, Weights | None]:
-    """Resolve the options. The extractor `none` leaves out the views that need one."""
-    preset = load_preset(name)
-    require_range("--size", size, 1, MAX_SIZE)
-    size = size or preset.size
-    views = preset.views(size)
-    if extractor == NO_EXTRACTOR:
-        views = [view for view in views if not reads_extractor(view.source)]
-        if not views:
-            raise UserError(f"--preset {name} needs an extractor. Name one, or leave --extractor out.")
+def make_recipe(
+    name: str, size: int | None, extractor: str | None, seed: int, **facts: Any
+) -> tuple[Recipe, Weights | None]:
+    """Resolve the options. `facts` are the other fields of `Setup`."""
+    return resolve(name, load_preset(name), size, extractor, seed, **facts)
+
+
+def resolve(
+    name: str, preset: Preset, size: int | None, extractor: str | None, seed: int, **facts: Any
+) -> tuple[Recipe, Weights | None]:
+    """Without an extractor, the views that need one are left out, and so is a round that this empties."""
+    extractor = None if extractor == NO_EXTRACTOR else extractor or preset.extractor
+    setup = Setup(size or preset.size, extractor=extractor, **facts)
+    if setup.classes > preset.most_classes:
+        raise UserError(
+            f"--preset {name} takes at most {preset.most_classes:,} classes, and there are {setup.classes:,}. "
+            "Join classes, or choose another --preset."
+        )
+    planned = preset.rounds(setup)
+    signals = tuple(part for round in planned for part in round if isinstance(part, SignalSpec))
+
+    def is_deep(view: ViewSpec) -> bool:
+        return any(map(reads_extractor, ancestry([view.signal], signals)))
+
+    rounds = [[v for v in round if isinstance(v, ViewSpec) and (extractor or not is_deep(v))] for round in planned]
+    views = [replace(view, round=number) for number, round in enumerate(filter(None, rounds)) for view in round]
+    if not views:
+        raise UserError(f"--preset {name} needs an extractor. Name one, or leave --extractor out.")
     weights = spec = None
-    if any(reads_extractor(view.source) for view in views):
-        weights = find_weights(extractor or str(preset.extractor))
-        spec = ExtractorSpec(weights.name, weights.sha256, max(size, preset.least_side))
+    if extractor and any(map(is_deep, views)):
+        weights = find_weights(extractor)
+        spec = ExtractorSpec(weights.name, weights.sha256, max(setup.size, preset.least_side))
     scale = (1 - preset.count_share) / sum(view.share for view in views)
-    scaled = [replace(view, share=view.share * scale) for view in views]
-    return Recipe(name, size, seed, (ViewSpec(COUNT, COUNT, preset.count_share), *scaled), spec), weights
+    views = [ViewSpec(COUNT, COUNT, preset.count_share), *(replace(v, share=v.share * scale) for v in views)]
+    if len({view.name for view in views}) < len(views):
+        raise UserError(f"Two views of --preset {name} have one name. Give each its own.")
+    return Recipe(name, setup.size, seed, tuple(views), spec, signals, setup.channels), weights

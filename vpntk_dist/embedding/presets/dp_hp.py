@@ -7,4 +7,4 @@ _VIEWS = [
     ViewSpec("sum", "hermite", 0.8, options=_OPTIONS),
     ViewSpec("product", "hermite", 0.2, options={**_OPTIONS, "pairs": 10}),
 ]
-PLUGIN = Preset(lambda size: _VIEWS, prompt="convnet")
+PLUGIN = Preset(lambda setup: [_VIEWS], prompt="convnet")

@@ -3,4 +3,4 @@
 from vpntk_dist.embedding.recipe import Preset, ViewSpec
 
 _OPTIONS = {"grid": 64, "frequencies": 5000, "variance": 0.165}
-PLUGIN = Preset(lambda size: [ViewSpec("fourier", "fourier", 1, options=_OPTIONS)], prompt="convnet")
+PLUGIN = Preset(lambda setup: [[ViewSpec("fourier", "fourier", 1, options=_OPTIONS)]], prompt="convnet")

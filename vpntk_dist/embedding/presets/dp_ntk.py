@@ -3,4 +3,4 @@
 from vpntk_dist.embedding.recipe import Preset, ViewSpec
 
 _OPTIONS = {"grid": 64, "widths": [800], "outputs": 10, "layer_norm": True}
-PLUGIN = Preset(lambda size: [ViewSpec("ntk", "ntk", 1, radius=1, options=_OPTIONS)], prompt="convnet")
+PLUGIN = Preset(lambda setup: [[ViewSpec("ntk", "ntk", 1, radius=1, options=_OPTIONS)]], prompt="convnet")

@@ -3,7 +3,7 @@
 from vpntk_dist.embedding.recipe import Preset, ViewSpec
 
 PLUGIN = Preset(
-    lambda size: [ViewSpec("ntk", "ntk", 1, "pooled", options={"widths": [800]})],
+    lambda setup: [[ViewSpec("ntk", "ntk", 1, "pooled", options={"widths": [800]})]],
     prompt="shift",
     size=256,
     extractor="timm/resnet18.a1_in1k",

@@ -1,5 +1,8 @@
 """Maps from a sample to a vector of norm at most 1, summed by class. Each module's `PLUGIN` is a `View`."""
 
+from vpntk_dist.embedding.release import Release
+from vpntk_dist.common.tensors import Tensors
+from vpntk_dist.privacy.calibration import SENSITIVITY
 import math
 from dataclasses import dataclass
 
@@ -20,6 +23,8 @@ class Target:
     backend: str
     #: The steepness of the sigmoid that stands in for a ReLU's mask in the backward pass.
     surrogate: float = 0.0
+    #: Each row's class, for a view that needs it apart from the row's group.
+    labels: Tensor | None = None
 
 
 class View(nn.Module):
@@ -32,7 +37,7 @@ class View(nn.Module):
     centre: Tensor | None
 
     def __init__(self, spec: ViewSpec, shape: tuple[int, ...], seed: int) -> None:
-        """`shape` is that of one sample's source, and `seed` is the public seed."""
+        """`shape` is that of one sample's signal, and `seed` is the public seed."""
         super().__init__()
         self.spec = spec
         self.register_buffer("centre", None)
@@ -41,14 +46,30 @@ class View(nn.Module):
         self.shape = shape
         self.width = math.prod(shape)
 
-    def rows(self, source: Tensor, labels: Tensor) -> Tensor:
-        """The source as [n, width], less the centre."""
-        if source.shape[1:] != self.shape:
-            source = F.adaptive_avg_pool2d(source, (self.shape[1], self.shape[2]))
-        rows = source.flatten(1)
+    def adapt(self, earlier: Release) -> None:
+        """Called once, before its round, with the noisy sums of the rounds before that. It may not change `dim`."""
+        if self.spec.centre is not None:
+            self.centre = earlier.centre(self.spec.centre).float()
+
+    def sensitivity(self, adjacency: str) -> float:
+        """How far one unit can move its sums. The default holds for any rows of norm at most 1."""
+        return SENSITIVITY[adjacency]
+
+    def pinned(self) -> Tensors:
+        """Public weights that the seed does not fix. The release stores them, and `restore` gets them back."""
+        return {}
+
+    def restore(self, pinned: Tensors) -> None:
+        pass
+
+    def rows(self, signal: Tensor, labels: Tensor) -> Tensor:
+        """The signal as [n, width], less the centre."""
+        if signal.shape[1:] != self.shape:
+            signal = F.adaptive_avg_pool2d(signal, (self.shape[1], self.shape[2]))
+        rows = signal.flatten(1)
         if self.spec.centre is None:
             return rows
-        assert self.centre is not None, "the first stage has not been released"
+        assert self.centre is not None, "the centre has not been released"
         return rows - (self.centre[labels] if len(self.centre) > 1 else self.centre)
 
     def scaled(self, rows: Tensor) -> Tensor:
@@ -57,6 +78,11 @@ class View(nn.Module):
     def sums(self, rows: Tensor, target: Target) -> Tensor:
         """fp32 [target.count, dim], differentiable in `rows`."""
         raise NotImplementedError
+
+
+def one_sided(adjacency: str) -> float:
+    """The sensitivity of rows that never point apart: where a·b ≥ 0, ‖a − b‖² ≤ 2."""
+    return math.sqrt(2) if adjacency == "replace" else 1.0
 
 
 def unit(rows: Tensor) -> Tensor:

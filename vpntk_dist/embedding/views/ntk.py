@@ -1,4 +1,4 @@
-"""The normalised parameter gradient of a fixed random ReLU network, of any source."""
+"""The normalised parameter gradient of a fixed random ReLU network, of any signal."""
 
 import math
 from itertools import pairwise

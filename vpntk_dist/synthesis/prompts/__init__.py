@@ -14,7 +14,7 @@ from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.storage import Json
 from vpntk_dist.common.tensors import Tensors
 from vpntk_dist.embedding.extractors import POOLED
-from vpntk_dist.embedding.feature_map import FeatureMap, source_names
+from vpntk_dist.embedding.feature_map import FeatureMap, signal_names
 from vpntk_dist.embedding.recipe import ViewSpec
 from vpntk_dist.embedding.release import Release
 from vpntk_dist.synthesis.objective import Objective, released_targets, shares
@@ -64,8 +64,8 @@ class Prompt(nn.Module):
         """What `alpha` multiplies."""
         return 0.0
 
-    def sources(self, output: Tensor, feature_map: FeatureMap, specs: Sequence[ViewSpec]) -> Tensors:
-        return feature_map.sources(output, source_names(specs))
+    def signals(self, output: Tensor, feature_map: FeatureMap, specs: Sequence[ViewSpec]) -> Tensors:
+        return feature_map.signals(output, signal_names(specs))
 
     def micro_batch(self, device: torch.device) -> int:
         """How many rows to run at once, unless the user says."""
@@ -83,7 +83,7 @@ class FeaturePrompt(Prompt):
         super().__init__(config)
         self.register_buffer("centre", torch.zeros(config["width"]))
 
-    def sources(self, output: Tensor, feature_map: FeatureMap, specs: Sequence[ViewSpec]) -> Tensors:
+    def signals(self, output: Tensor, feature_map: FeatureMap, specs: Sequence[ViewSpec]) -> Tensors:
         return {POOLED: output + self.centre}
 
     def micro_batch(self, device: torch.device) -> int:

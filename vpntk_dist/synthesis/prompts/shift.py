@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.storage import Json
 from vpntk_dist.embedding.extractors import POOLED
-from vpntk_dist.embedding.feature_map import source_names
+from vpntk_dist.embedding.feature_map import signal_names
 from vpntk_dist.embedding.views import unit
 from vpntk_dist.synthesis.bank import blend, feature_bank
 from vpntk_dist.synthesis.prompts import Context, FeaturePrompt
@@ -31,7 +31,7 @@ class Shift(FeaturePrompt):
     @classmethod
     def start(cls, context: Context) -> Self:
         recipe = context.release.recipe
-        if source_names(recipe.views) != [POOLED] or len(recipe.stages) > 1:
+        if signal_names(recipe.views) != [POOLED] or len(recipe.rounds) > 1:
             raise UserError(f"--prompt shift cannot be fitted to a {recipe.preset} release. Leave --prompt out.")
         return cls.from_bank(feature_bank(context), context.settings.kappa)
 
