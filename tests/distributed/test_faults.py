@@ -18,9 +18,9 @@ JOB = "vpntk_dist.embedding.job"
         (0, "vpntk_shards:ShardSet.read", 2, 0, 1),
         (1, "vpntk_dist.common.ranks:Ranks.sum", 1, 0, 1),
         (0, "vpntk_dist.privacy.ledger:Ledger.draw", 1, 0, 1),
-        (0, f"{JOB}.add_noise", 2, 1, 2),  # Noise was drawn and lost, so the release is paid for again.
+        (0, f"{JOB}.add_noise", 2, 1, 1),  # That noise was never saved, so nothing has seen it.
         (1, "vpntk_dist.common.ranks:Ranks.sum", 2, 1, 1),
-        (0, f"{JOB}.write_tensors", 2, 1, 2),
+        (0, f"{JOB}.write_tensors", 2, 1, 1),
         (0, "vpntk_dist.embedding.release.write_json", 1, 1, 1),
     ],
 )

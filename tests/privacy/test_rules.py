@@ -23,17 +23,13 @@ from vpntk_shards import write_folders, write_shards
 def test_rule_1_a_row_adds_a_norm_of_at_most_1(preset, backend, shards, extractor):
     feature_map = make_reader(shards, preset, extractor, size=4, backend=backend).feature_map
     specs, device = feature_map.recipe.views, feature_map.compute.device
-    feature_map.classes = 6
     assert sum(spec.share for spec in specs) == pytest.approx(1, abs=1e-12)
-    scales = torch.tensor([1, 0, 1e4, 1e30, math.inf, math.nan], device=device)
-    rows = torch.arange(6, device=device)
-    for spec in specs:
-        view = feature_map.views[spec.name]
-        source = torch.randn(6, view.width, generator=torch.Generator().manual_seed(0)).to(device) * scales[:, None]
-        signals = {spec.signal: source.view(6, *view.shape)}
-        parts = None if spec.by_class else (rows, 6)
-        sums = feature_map.sums([spec], signals, rows, torch.ones(6, device=device), parts=parts)[spec.name]
-        norms = sums.double().norm(dim=1)
+    assert feature_map.recipe.largest_norm == pytest.approx(1, abs=1e-12)
+    label, weight = torch.ones(1, dtype=torch.int64, device=device), torch.ones(1, device=device)
+    for spec in {(spec.kind, spec.signal): spec for spec in specs}.values():
+        row = torch.randn(1, *feature_map.views[spec.name].shape, generator=torch.Generator().manual_seed(0)).to(device)
+        scaled = ({spec.signal: row * scale} for scale in (1, 0, 1e4, 1e30, math.inf, math.nan))
+        norms = torch.stack([feature_map.sums([spec], s, label, weight)[spec.name].double().norm() for s in scaled])
         assert norms[0] > 0 and (norms <= 1).all(), spec.name
 
 
@@ -130,6 +126,10 @@ def test_rule_6_only_noisy_values_leave(tmp_path, extractor):
             assert b"secret-one" not in file.read_bytes() and str(tmp_path.parent).encode() not in file.read_bytes()
         public.append({file.name: file.read_bytes() for file in (out / "release").iterdir()})
         assert all(sums[-1].any() for sums in Release.load(out / "release").sums.values())  # The empty class too.
+    for files in public:  # The release's random name, and the checksums that follow from it and from the noise.
+        description = json.loads(files["release.json"])
+        files["PRIVACY.md"] = files["PRIVACY.md"].replace(description["record"].pop("id").encode(), b"")
+        files["release.json"] = description | {"checksums": None}
     assert [name for name in public[0] if public[0][name] != public[1][name]] == ["release.safetensors"]
     assert len(public[0]["release.safetensors"]) == len(public[1]["release.safetensors"])
 

@@ -1,5 +1,6 @@
 """`embed`: from shards to one charged release."""
 
+from vpntk_dist.checks.preflight import preflight
 import logging
 import shutil
 from dataclasses import asdict, replace
@@ -72,7 +73,9 @@ def _reader(shards: ShardSet, recipe: Recipe, weights: Weights | None, options: 
     compute = Compute(ranks.device, options.backend, options.precision)
     feature_map = FeatureMap(recipe, len(shards.manifest.classes), compute, weights)
     check_sensitivity(feature_map, options.adjacency)
-    return Reader(shards, feature_map, options.batch_size, options.workers)
+    reader = Reader(shards, feature_map, options.batch_size, options.workers)
+    preflight(feature_map, feature_map.layers, reader.workers)
+    return reader
 
 
 def _key(reader: Reader, options: EmbedOptions) -> str:
@@ -100,8 +103,9 @@ def _release(reader: Reader, ledger: Ledger, settings: EmbedSettings, ranks: Ran
         unreadable = release_rounds(reader, release, job, settings.cache, ranks)
         totals = ranks.main(ledger.totals)
         ranks.main(lambda: replace(release, record=public_record(job.charge, totals)).save(out))
-    except (UserError, ShardError):
-        if ranks.is_main and not job.is_paid:
+    except BaseException as error:
+        may_go_on = job.partials(0).exists() and not isinstance(error, UserError | ShardError)
+        if ranks.is_main and not (may_go_on or job.is_paid):
             job.remove()
         raise
     ranks.each(job.remove)

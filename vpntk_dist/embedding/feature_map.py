@@ -1,5 +1,6 @@
 """Images to signals, and signals to each view's sums. The private pass and prompt training share this code."""
 
+from vpntk_dist.embedding.precision import accurate_extractor
 from collections.abc import Callable, Collection, Iterable
 from functools import cached_property
 
@@ -37,7 +38,12 @@ class FeatureMap:
         assert spec is not None
         if not isinstance(weights, Weights):
             weights = find_weights(weights or spec.name, spec.sha256)
-        return load_extractor(weights, spec.side, self.compute.device, self.compute.dtype)
+        return accurate_extractor(weights, spec.side, self.layers or [POOLED], self.compute)
+
+    @cached_property
+    def layers(self) -> list[str]:
+        """The extractor's outputs that the views depend on."""
+        return list(filter(reads_extractor, ancestry(signal_names(self.recipe.views), self.recipe.signals)))
 
     @cached_property
     def views(self) -> dict[str, View]:

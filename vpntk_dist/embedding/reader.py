@@ -108,10 +108,11 @@ class Reader:
     def _made_with(self, name: str) -> list[object]:
         """All that decides a signal's rows, besides the images and any earlier rounds."""
         recipe, parts = self.feature_map.recipe, ancestry([name], self.feature_map.recipe.signals)
-        extractor = [msgspec.to_builtins(recipe.extractor), str(self.feature_map.compute.dtype)]
+        is_deep = any(map(reads_extractor, parts))
+        extractor = [msgspec.to_builtins(recipe.extractor), str(self.feature_map.extractor.dtype)] if is_deep else []
         specs = [msgspec.to_builtins(spec) for part in parts if (spec := find_signal(part, recipe.signals))]
         own = [] if reads_extractor(name) else [recipe.channels, recipe.seed, specs]
-        return [recipe.size, *(extractor if any(map(reads_extractor, parts)) else ()), *own]
+        return [recipe.size, *extractor, *own]
 
 
 def default_batch_size(feature_map: FeatureMap) -> int:

@@ -44,7 +44,7 @@ def fit(options: FitSettings) -> FitResult:
 
     if options.ntk_network:
         name_network(source.recipe, options.ntk_network)
-    compute = Compute(ranks.device, options.backend, options.precision)
+    compute = Compute(ranks.device, options.backend, options.precision, training=True)
     feature_map = ranks.each(lambda: open_feature_map(source, compute, options.extractor))
     context = Context(source, feature_map, settings, ranks, options.generator, options.cache)
     started = start_prompt(name, context)
