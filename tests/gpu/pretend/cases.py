@@ -1,0 +1,81 @@
+"""What runs on the pretend GPU: every preset from shards to samples, and faults that it must notice."""
+
+from functools import partial
+from unittest import mock
+
+import torch
+import triton
+import triton.language as tl
+
+from gpu.pretend.device import counts
+from support import make_shards
+from vpntk_dist import embed, fit, sample
+from vpntk_dist.common import plugins
+from vpntk_dist.common.ranks import Ranks
+from vpntk_dist.embedding.weights import save_random_extractor
+from vpntk_dist.synthesis.training import Trainer
+from vpntk_kernels.launch import launch
+from vpntk_kernels.tiles import Tile
+
+#: Ops that add with atomics on CUDA, in an order that changes from run to run.
+UNORDERED = {
+    *("index_add", "index_add_", "scatter_add", "scatter_add_", "grid_sampler_2d_backward"),
+    *("_adaptive_avg_pool2d_backward", "upsample_bilinear2d_backward", "_upsample_bilinear2d_aa_backward"),
+    *("upsample_bicubic2d_backward", "reflection_pad2d_backward", "replication_pad2d_backward"),
+}
+
+
+def all_cases(folder):
+    extractor = save_random_extractor(folder / "extractor", "test_resnet")
+    presets = plugins.choices("vpntk_dist.embedding.presets")
+    whole = {preset: partial(through_all_steps, preset, extractor, folder / preset) for preset in presets}
+    return whole | {fault.__name__: fault for fault in (none_for_a_float, cpu_operand, cpu_pointer, cpu_generator)}
+
+
+def through_all_steps(preset, extractor, folder, card):
+    shards, steps, accumulate = make_shards(folder / "shards", 32, shard_size=32), [], Trainer.accumulate
+
+    def watched(trainer, noise):
+        before = counts.copy()
+        loss = accumulate(trainer, noise)
+        used = counts - before
+        found = {"transfers": used["transfer"], "unordered": sorted(UNORDERED & set(used))}
+        steps.append({"recordable": trainer.prompt.recordable, **found})
+        return loss
+
+    with (
+        mock.patch.object(Ranks, "alone", lambda: Ranks(0, 1, card)),
+        mock.patch.object(Trainer, "accumulate", watched),
+    ):
+        common = {"extractor": extractor, "backend": "triton", "batch_size": 32}
+        made = embed(shards, folder / "release", epsilon=100, preset=preset, size=8, workers=0, **common)
+        fitted = fit(folder / "release", folder / "model", steps=2, bank=4, **common)
+        drawn = sample(folder / "model", folder / "synthetic", count=6)
+    step = steps[-1] if steps else None
+    return {"unreadable": made["private"]["unreadable"], "loss": fitted["loss"], "count": drawn["count"], "step": step}
+
+
+@triton.jit
+def _fill(out: tl.tensor, value: float, N: tl.constexpr):
+    if value is not None:
+        tl.store(out + tl.arange(0, N), value)
+
+
+def none_for_a_float(card):
+    """The interpreter and the compiler both accept this. Only the launcher does not."""
+    for device in ("cpu", card):
+        launch(_fill, 1, Tile(1, 16), torch.zeros(16, device=device), None)
+    return {}
+
+
+def cpu_operand(card):
+    return {"sum": (torch.ones(2, device=card) + torch.ones(2)).tolist()}
+
+
+def cpu_pointer(card):
+    launch(_fill, 1, Tile(1, 16), torch.zeros(16, device=card), torch.ones(1))
+    return {}
+
+
+def cpu_generator(card):
+    return {"drawn": torch.randn(2, device=card, generator=torch.Generator()).tolist()}

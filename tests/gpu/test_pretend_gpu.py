@@ -1,0 +1,44 @@
+import json
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from vpntk_dist.common import plugins
+
+pytest.importorskip("triton")
+
+
+@pytest.fixture(scope="module")
+def cases(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pretend")
+    path = os.pathsep.join([str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])])
+    environment = os.environ | {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": ""}
+    subprocess.run([sys.executable, "-m", "gpu.pretend", folder], env=environment, check=True)
+    return json.loads((folder / "cases.json").read_text())
+
+
+@pytest.mark.parametrize("preset", plugins.choices("vpntk_dist.embedding.presets"))
+def test_each_preset_goes_from_shards_to_samples(preset, cases):
+    found = cases[preset]
+    assert "error" not in found, found["error"]
+    assert found["unreadable"] == 0 and found["count"] == 6 and math.isfinite(found["loss"] or 0)
+    assert len(found["launches"]) > 1 and all(found["launches"].values())
+    if found["step"] and found["step"]["recordable"]:
+        assert found["step"]["transfers"] == 0, "a CUDA graph cannot record this step"
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("none_for_a_float", "must be real number, not NoneType"),
+        ("cpu_operand", "on the same device"),
+        ("cpu_pointer", "cannot be accessed from Triton"),
+        ("cpu_generator", "generator on the device"),
+    ],
+)
+def test_planted_faults_are_noticed(fault, message, cases):
+    assert message in cases[fault]["error"]
