@@ -4,7 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from distributed.workers import PATIENCE, free_port
+from distributed.workers import PATIENCE, free_port, on_ranks
+from gpu.work import wait_for_rank_0
 from support import charges
 
 LAUNCH = Path(__file__).parents[2] / "launch"
@@ -34,6 +35,10 @@ def test_two_nodes_over_loopback(shards, tmp_path):
     nodes = [launched("several-nodes.sh", shards, tmp_path / "release", NODE=node, **cluster) for node in "01"]
     first, second = map(output, nodes)
     assert json.loads(first)["epsilon"] == 1 and second == "" and len(charges(shards)) == 1
+
+
+def test_ranks_wait_for_rank_0_beyond_the_networks_timeout():
+    assert on_ranks(2, wait_for_rank_0) == [0, 0]
 
 
 def test_slurm_starts_one_torchrun_on_each_node(tmp_path):

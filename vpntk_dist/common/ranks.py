@@ -1,7 +1,9 @@
 """The processes that torchrun started, or this one alone."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -25,6 +27,7 @@ PATIENCE = timedelta(days=30)
 #: With less free in /dev/shm for each local rank, NCCL is told to use its other transports.
 NCCL_SHARED_BYTES = 2**28
 _patient_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+_apart = ContextVar("apart", default=False)
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,8 @@ class Ranks:
     @staticmethod
     def join() -> "Ranks":
         """Join torchrun's process group, if there is one: NCCL for GPU tensors and gloo for the rest."""
+        if _apart.get():
+            return Ranks.alone()
         if not dist.is_initialized():
             if int(os.environ.get("WORLD_SIZE", 1)) == 1:
                 return Ranks.alone()
@@ -102,6 +107,16 @@ class Ranks:
     def progress(self, name: str, total: int, unit: str, initial: int = 0) -> Progress:
         """A bar on rank 0's stderr, with an estimate if the work is long."""
         return Progress(name, total, unit, initial, shown=self.is_main)
+
+
+@contextmanager
+def apart() -> Iterator[None]:
+    """Within this, each rank runs commands by itself, on its own device."""
+    token = _apart.set(True)
+    try:
+        yield
+    finally:
+        _apart.reset(token)
 
 
 def _patient_group() -> Any:
