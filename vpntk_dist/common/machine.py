@@ -1,10 +1,27 @@
-"""What this process may use of its machine."""
+"""What this process runs on, and how much of it it may use."""
 
 import os
+import platform
 import shutil
+from importlib import import_module
+from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
+import torch
+
 SHARED_MEMORY = Path("/dev/shm")
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+
+
+def versions() -> dict[str, str]:
+    found = {name: str(import_module(name).__version__) for name in ("torch", "triton") if find_spec(name)}
+    return {"vpntk": version("vpntk"), "python": platform.python_version(), **found}
 
 
 def local_ranks() -> int:

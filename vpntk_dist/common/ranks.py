@@ -104,9 +104,9 @@ class Ranks:
             dist.all_reduce(tensor)
         return tensor
 
-    def progress(self, name: str, total: int, unit: str, initial: int = 0) -> Progress:
+    def progress(self, name: str, total: int, unit: str, initial: int = 0, even: bool = True) -> Progress:
         """A bar on rank 0's stderr, with an estimate if the work is long."""
-        return Progress(name, total, unit, initial, shown=self.is_main)
+        return Progress(name, total, unit, initial, self.is_main, even)
 
 
 @contextmanager

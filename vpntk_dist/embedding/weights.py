@@ -49,8 +49,14 @@ def find_weights(name: str, sha256: str | None = None) -> Weights:
     return Weights(folder, name, found)
 
 
+def is_downloaded(name: str) -> bool:
+    from huggingface_hub import try_to_load_from_cache
+
+    return all(isinstance(try_to_load_from_cache(name, file), str) for file in ("config.json", "model.safetensors"))
+
+
 def _from_hub(name: str) -> tuple[Path, str]:
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub import snapshot_download
 
     if "/" not in name:
         import timm
@@ -58,7 +64,7 @@ def _from_hub(name: str) -> tuple[Path, str]:
         if name in timm.list_pretrained() or timm.is_model_pretrained(name):
             name = getattr(timm.get_pretrained_cfg(name), "hf_hub_id", None) or name
     try:
-        cached = all(isinstance(try_to_load_from_cache(name, f), str) for f in ("config.json", "model.safetensors"))
+        cached = is_downloaded(name)
         folder = snapshot_download(name, allow_patterns=["*.json", "model*.safetensors"], local_files_only=cached)
     except Exception as error:  # The hub's client raises its transport's errors as well as its own.
         raise UserError(

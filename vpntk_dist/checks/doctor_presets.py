@@ -1,0 +1,52 @@
+"""One preset, small, from shards to samples."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from vpntk_dist.common.ranks import Ranks
+from vpntk_dist.embedding.compute import Compute
+from vpntk_dist.embedding.embed import embed
+from vpntk_dist.embedding.precision import TOLERANCE, largest_error
+from vpntk_dist.embedding.presets import load_preset
+from vpntk_dist.embedding.reader import Reader
+from vpntk_dist.embedding.release import Release
+from vpntk_dist.embedding.rounds import exact_rounds
+from vpntk_dist.synthesis.fit import fit, open_feature_map
+from vpntk_dist.synthesis.sample import sample
+from vpntk_shards import open_shards, write_shards
+
+_CLASSES, _IMAGES, _SIZE = ("red", "green"), 16, 8
+
+
+def check_preset(preset: str, extractor: str, compute: Compute, folder: Path) -> str:
+    """Raise if a step fails, or if the private sums on the device are not those of the twins on a CPU in fp32."""
+    shards, release, model = folder / "shards", folder / "release", folder / "model"
+    shards.mkdir(parents=True)
+    rng, labels = np.random.default_rng(0), np.arange(_IMAGES) % len(_CLASSES)
+    pixels = rng.integers(0, 128, (_IMAGES, _SIZE, _SIZE, 3)) + 120 * np.eye(3)[labels][:, None, None]
+    write_shards(zip(pixels.astype(np.uint8), labels.tolist(), strict=True), shards, _CLASSES)
+    common: dict[str, Any] = {"backend": compute.backend, "precision": compute.precision, "batch_size": _IMAGES}
+    common["extractor"] = load_preset(preset).extractor and extractor
+    made = embed(shards, release, epsilon=100, preset=preset, size=_SIZE, workers=0, **common)
+    if made.private["unreadable"]:
+        raise ArithmeticError("some images gave features that are not finite")
+    loss = fit(release, model, steps=2, bank=4, **common).loss
+    if loss is not None and not math.isfinite(loss):
+        raise ArithmeticError("the loss is not finite")
+    sample(model, folder / "synthetic", count=4)
+    if compute.device.type == "cpu" and compute.backend != "triton" and compute.dtype == torch.float32:
+        return "embed, fit and sample ran"
+
+    def sums(compute: Compute) -> dict[str, torch.Tensor]:
+        feature_map = open_feature_map(Release.load(release), compute, extractor)
+        found = exact_rounds(Reader(open_shards(shards), feature_map, _IMAGES, 0), "image", Ranks(0, 1, compute.device))
+        return {"all": torch.cat([view.flatten() for view in found.values()])[None]}
+
+    error = largest_error(sums(compute), sums(Compute(torch.device("cpu"), "torch", "fp32")))
+    if not error <= 2 * TOLERANCE:
+        raise ArithmeticError(f"the private sums are off by {error:.0%} from those on a CPU")
+    return f"embed, fit and sample ran; the sums are {error:.0e} from those on a CPU"
