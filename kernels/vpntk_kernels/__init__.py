@@ -1,15 +1,17 @@
 """Class-wise sums of bounded per-row embeddings, as Triton kernels and as their PyTorch twins.
 
 Every `*_sums` function takes rows `x` (fp32, fp16 or bf16), unsorted int64 `labels` [n] and fp32 `weights` [n] in
-[0, 1]. It returns fp32 [classes, dim] and is differentiable with respect to `x`. As computed, one row adds a vector
-of L2 norm at most its weight. A row that is not finite, or whose label is outside [0, classes), adds exactly zero.
+[0, 1]. It returns fp32 [classes, dim] and, except for `residual_sums`, is differentiable with respect to `x`. As
+computed, one row adds a vector of L2 norm at most its weight. A row that is not finite, or whose label is outside
+[0, classes), adds exactly zero.
 
-`backend` is "triton", "torch" or "auto" (Triton on CUDA, otherwise the twin). On CPU tensors, "triton" runs Triton's
-interpreter. Triton is imported on first use.
+`backend` is "triton", "torch" or "auto" (on CUDA, Triton or whatever `tuning` found faster; otherwise the twin). On
+CPU tensors, "triton" runs Triton's interpreter. Triton is imported on first use.
 """
 
 import sys
 
+from vpntk_kernels.backend import fastest_dtype, uses_triton
 from vpntk_kernels.module_ntk import module_ntk_sums
 from vpntk_kernels.moments import mean_sums, moment_sums
 from vpntk_kernels.ntk import network, ntk_sums
@@ -17,12 +19,17 @@ from vpntk_kernels.ntk.network import Network
 from vpntk_kernels.outer import outer_sums, unpack_outer
 from vpntk_kernels.residual import residual_sums
 from vpntk_kernels.resize import stretch
+from vpntk_kernels.trials.comparison import Verdict, compare
+from vpntk_kernels.trials.search import tuning
 
 # The path that `Network` had in version 0.1.
 sys.modules[f"{__name__}.network"] = network
 
 __all__ = [
     "Network",
+    "Verdict",
+    "compare",
+    "fastest_dtype",
     "mean_sums",
     "module_ntk_sums",
     "moment_sums",
@@ -30,5 +37,7 @@ __all__ = [
     "outer_sums",
     "residual_sums",
     "stretch",
+    "tuning",
     "unpack_outer",
+    "uses_triton",
 ]

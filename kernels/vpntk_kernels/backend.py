@@ -2,18 +2,56 @@
 
 import functools
 import importlib
+import importlib.util
+import logging
+import os
+import shutil
+import sysconfig
+from pathlib import Path
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
+logger = logging.getLogger("vpntk.kernels")
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def uses_triton(backend: str, device: torch.device) -> bool:
+    """Whether the kernels run, and not their twins. On a GPU that Triton cannot serve they never do."""
     if backend not in ("auto", "triton", "torch"):
         raise ValueError(f"backend must be 'auto', 'triton' or 'torch', not {backend!r}")
-    return backend == "triton" or (backend == "auto" and device.type == "cuda")
+    if backend == "torch" or device.type != "cuda":
+        return backend == "triton"
+    obstacle = triton_obstacle(device)
+    if obstacle is not None:
+        _warn_once(obstacle)
+    return obstacle is None
+
+
+def fastest_dtype(backend: str, device: torch.device) -> torch.dtype:
+    """The dtype of rows in which `ntk_sums` is fastest. bf16 reaches the tensor cores, and needs no loss scaling."""
+    return torch.bfloat16 if device.type != "cpu" and uses_triton(backend, device) else torch.float32
+
+
+@functools.cache
+def triton_obstacle(device: torch.device) -> str | None:
+    """Why Triton cannot run on this CUDA device, or None if it can. It builds its launcher from C on first use."""
+    major, minor = torch.cuda.get_device_capability(device)
+    if major < 8:
+        return f"this GPU is sm_{major}{minor}, and the kernels need sm_80 or later"
+    if importlib.util.find_spec("triton") is None:
+        return "Triton is not installed"
+    if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
+        return "Triton finds no C compiler (install gcc, or set CC)"
+    if not Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h").exists():
+        return "Triton finds no Python.h (install Python's headers, such as python3-dev)"
+    return None
+
+
+@functools.cache
+def _warn_once(obstacle: str) -> None:
+    logger.warning("Using the kernels' PyTorch twins, which are slower: %s.", obstacle)
 
 
 def implementation(name: str, triton: bool) -> ModuleType:

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor
 
-# Sixteen fp32 roundings. No coordinate meets more than ten between the float64 norm and the accumulator.
+# Sixteen fp32 roundings. No coordinate meets more than eleven between the float64 norm and the accumulator.
 SHRINK = 1 - 2.0**-20
 # The fused half-precision NTK also adds up to 1,024 squares at a time in fp32.
 HALF_SHRINK = 1 - 2.0**-13
@@ -26,7 +26,7 @@ def shrunk(weights: Tensor, labels: Tensor, classes: int, usable: Tensor) -> Ten
 
 def reciprocal(norms: Tensor) -> Tensor:
     """1 / norms in fp32, and zero where a norm is NaN or out of range."""
-    return torch.where((norms >= SMALLEST_NORM) & (norms <= LARGEST_NORM), 1 / norms, 0).float()
+    return torch.where(norms.clamp(SMALLEST_NORM, LARGEST_NORM) == norms, norms.reciprocal(), 0).float()
 
 
 @contextmanager

@@ -1,6 +1,9 @@
-"""The shipped tile sizes. Nothing is autotuned, so a first call costs one compilation and results repeat."""
+"""The shipped tile sizes, and the alternatives that tuning may put in their place."""
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import NamedTuple
 
 import torch
@@ -32,12 +35,41 @@ HALF_PRODUCTS = {
     "general": Tile(128, 128, 32, warps=8),
 }
 FP32_PRODUCT = Tile(64, 128, 16, warps=8)
+# One side of these products is the classes, which are usually few.
+NARROW_PRODUCTS = {"logits": Tile(64, 64, 32), "residuals": Tile(32, 128, 16)}
+# For a kernel that is bound by memory, m is the number of elements, whatever their shape.
+STREAM = Tile(2**11, 1)
+SHIPPED = (*HALF_PRODUCTS.values(), FP32_PRODUCT, *NARROW_PRODUCTS.values(), STREAM)
 # The interpreter's cost is mostly per operation, whatever the size of the block.
 INTERPRETED_PRODUCT = Tile(512, 512, 512)
 
-GPU_ELEMENTS = 2**11
 INTERPRETED_ELEMENTS = 2**18
 H100_PROCESSORS = 132
+
+
+#: The tile for each kind of work, by names such as "half accumulate". A kind's first word is its family.
+Tiling = dict[str, Tile]
+ALTERNATIVES = {
+    "half": (Tile(128, 128, 64, stages=4), Tile(128, 256, 64, warps=8), Tile(64, 128, 64), Tile(64, 64, 64, stages=4)),
+    "fp32": (Tile(128, 128, 16, warps=8), Tile(64, 64, 16), Tile(32, 64, 32)),
+    "stream": (Tile(2**10, 1), Tile(2**12, 1, warps=8)),
+}
+_TILING: ContextVar[Tiling] = ContextVar("tiling")
+
+
+@contextmanager
+def using(tiling: Tiling) -> Iterator[None]:
+    """Cut work as `tiling` says. A kind that it lacks is entered in it, with the shipped tile."""
+    token = _TILING.set(tiling)
+    try:
+        yield
+    finally:
+        _TILING.reset(token)
+
+
+def current() -> Tiling:
+    """The tiling in use. A backward pass runs later and in another thread, so it must be handed this."""
+    return _TILING.get({})
 
 
 def interpreted(tensor: Tensor) -> bool:
@@ -48,17 +80,23 @@ def product_tile(operand: Tensor, m: int, n: int, k: int, kind: str = "general")
     """The tile for an m × k by k × n product in the dtype of `operand`."""
     if interpreted(operand):
         tile = INTERPRETED_PRODUCT
+    elif operand.dtype == torch.float32:
+        tile = current().setdefault(f"fp32 {kind}", NARROW_PRODUCTS.get(kind, FP32_PRODUCT))
     else:
-        tile = FP32_PRODUCT if operand.dtype == torch.float32 else HALF_PRODUCTS[kind]
-    # A word of the mask has 32 bits, and tl.dot needs at least 16 along the sum.
-    return tile._replace(m=_side(m, 32, tile.m), n=_side(n, 32, tile.n), k=_side(k, 16, tile.k))
+        tile = current().setdefault(f"half {kind}", HALF_PRODUCTS[kind])
+    # A word of the mask has 32 bits, and tl.dot needs at least 16 on every side.
+    least = 16 if kind in NARROW_PRODUCTS else 32
+    return tile._replace(m=_side(m, least, tile.m), n=_side(n, least, tile.n), k=_side(k, 16, tile.k))
 
 
 def stream_tile(tensor: Tensor, rows: int, columns: int, widest: int = 1024) -> Tile:
     """The tile for a kernel that is bound by memory. On a GPU it has at most `widest` columns."""
-    elements = INTERPRETED_ELEMENTS if interpreted(tensor) else GPU_ELEMENTS
-    n = _side(columns, 1, max(elements, widest) if interpreted(tensor) else widest)
-    return Tile(_side(rows, 1, max(1, elements // n)), n, warps=4 if n <= elements else 16)
+    if interpreted(tensor):
+        tile, widest = Tile(INTERPRETED_ELEMENTS, 1), max(INTERPRETED_ELEMENTS, widest)
+    else:
+        tile = current().setdefault("stream", STREAM)
+    n = _side(columns, 1, widest)
+    return Tile(_side(rows, 1, max(1, tile.m // n)), n, warps=tile.warps if n <= tile.m else 16)
 
 
 def splits(tensor: Tensor, programs: int, steps: int, waves: int = 2) -> int:

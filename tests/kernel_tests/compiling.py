@@ -15,12 +15,13 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
 from kernel_tests.cases import make_op
-from vpntk_kernels import launch, stretch
+from vpntk_kernels import launch, residual_sums, stretch
 
 # Op, dtype, n, d, classes, widths, and whether there is a backward pass. These use every shipped tile.
 CALLS = (
     ("plain", torch.bfloat16, 16_384, 512, 10, (1024,), False),
     ("plain", torch.bfloat16, 16_384, 12_288, 10, (1024,), True),
+    ("residual", torch.float32, 4096, 3969, 10, (), False),
     ("layer_norm", torch.float32, 16_384, 1024, 10, (1024,), False),
     ("moment", torch.float16, 128, 16_384, 2, (), True),
     ("stretch", torch.float16, 256, 256, 1, (), False),
@@ -66,6 +67,9 @@ def call(name: str, dtype: torch.dtype, n: int, d: int, classes: int, widths: tu
         canvas, sides = torch.empty(n, d, d, 3, dtype=torch.uint8), torch.empty(n, dtype=torch.int32)
     if name == "stretch":
         stretch(canvas, sides, dtype, backend="triton")
+        return
+    if name == "residual":
+        residual_sums(x, labels, weights, torch.empty(classes, d, device="meta"), 1.0, backend="triton")
         return
     op = make_op(name, d, "triton", surrogate=4.0, widths=widths)
     sums = op.sums(x, labels, weights, classes=classes)

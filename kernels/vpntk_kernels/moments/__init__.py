@@ -13,26 +13,30 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from vpntk_kernels.backend import check_rows, implementation, no_rows, unit_stride, uses_triton
+from vpntk_kernels import tiles
+from vpntk_kernels.backend import check_rows, implementation, no_rows
+from vpntk_kernels.dispatch import Backend, Call, dispatch
+from vpntk_kernels.moments import closed, twin
+from vpntk_kernels.powers.twin import bounded_power_sums
 from vpntk_kernels.rounding import reciprocal, shrunk, true_fp32
 
 
-def mean_sums(x: Tensor, labels: Tensor, weights: Tensor, classes: int, *, backend: str = "auto") -> Tensor:
+def mean_sums(x: Tensor, labels: Tensor, weights: Tensor, classes: int, *, backend: Backend = "auto") -> Tensor:
     """Sum weight·x / max(1, ‖x‖) by class: `x` [n, d] gives [classes, d]."""
     return _sums(x, labels, weights, classes, backend, orders=1)
 
 
-def moment_sums(x: Tensor, labels: Tensor, weights: Tensor, classes: int, *, backend: str = "auto") -> Tensor:
+def moment_sums(x: Tensor, labels: Tensor, weights: Tensor, classes: int, *, backend: Backend = "auto") -> Tensor:
     """Sum weight·[x / ‖x‖; x² / ‖x²‖] / √2 by class: `x` [n, d] gives [classes, 2d]. A zero row adds zero."""
     return _sums(x, labels, weights, classes, backend, orders=2)
 
 
-def _sums(x: Tensor, labels: Tensor, weights: Tensor, classes: int, backend: str, orders: int) -> Tensor:
+def _sums(x: Tensor, labels: Tensor, weights: Tensor, classes: int, backend: Backend, orders: int) -> Tensor:
     check_rows(x, labels, weights, classes)
-    triton = uses_triton(backend, x.device)
     if len(x) == 0:
         return no_rows(x, classes, orders * x.shape[1])
-    return _MomentSums.apply(unit_stride(x), labels.contiguous(), weights, classes, orders, triton)
+    call = Call.of("mean" if orders == 1 else "moments", x, classes)
+    return dispatch(call, backend, _MomentSums.apply, closed.sums, x, labels, weights, classes, orders)
 
 
 class _MomentSums(torch.autograd.Function):
@@ -41,7 +45,12 @@ class _MomentSums(torch.autograd.Function):
         ctx: Any, x: Tensor, labels: Tensor, weights: Tensor, classes: int, orders: int, triton: bool
     ) -> Tensor:
         with true_fp32(x.device):
-            norms = implementation("powers", triton).power_sums(x, fourth=orders == 2).sqrt_()
+            if triton:
+                norms = implementation("powers", triton).power_sums(x, fourth=orders == 2).sqrt_()
+            else:
+                values = x.detach().float()
+                squares = values * values if orders == 2 else None
+                norms = bounded_power_sums(values, squares).sqrt_()
             if orders == 2:
                 norms[1].sqrt_()
             else:
@@ -51,15 +60,18 @@ class _MomentSums(torch.autograd.Function):
             normalised = (norms[0] > (1 if orders == 1 else 0)).float()
             scale = (shrunk(weights, labels, classes, (ratios > 0).all(0)) / math.sqrt(orders)).float()
             groups = implementation("groups", triton).group(labels, scale, classes)
-            sums = implementation("moments", triton).sums(x, ratios, scale, groups)
+            if triton:
+                sums = implementation("moments", triton).sums(x, ratios, scale, groups)
+            else:
+                sums = twin.sums(values, ratios, scale, groups, squares)
         ctx.save_for_backward(x, ratios, normalised, scale)
-        ctx.rest = groups, triton
+        ctx.rest = groups, triton, tiles.current()
         return sums
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        groups, triton = ctx.rest
-        with true_fp32(grad.device):
+        groups, triton, tiling = ctx.rest
+        with true_fp32(grad.device), tiles.using(tiling):
             dx = implementation("moments", triton).gradient(grad.contiguous(), *ctx.saved_tensors, groups)
         return dx, None, None, None, None, None

@@ -12,8 +12,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from vpntk_kernels.backend import check_rows, implementation, load, no_rows, unit_stride, uses_triton
-from vpntk_kernels.ntk import twin
+from vpntk_kernels import tiles
+from vpntk_kernels.backend import check_rows, implementation, load, no_rows
+from vpntk_kernels.dispatch import Backend, Call, dispatch
+from vpntk_kernels.ntk import closed, twin
 from vpntk_kernels.ntk.network import Network, Operands
 from vpntk_kernels.rounding import LARGEST_NTK_SQUARE, shrunk, true_fp32
 
@@ -25,7 +27,7 @@ def ntk_sums(
     network: Network,
     classes: int,
     *,
-    backend: str = "auto",
+    backend: Backend = "auto",
     surrogate: float = 0.0,
 ) -> Tensor:
     """Sum weight·∇θf(x) / ‖∇θf(x)‖ by class: `x` [n, d] gives [classes, network.dim].
@@ -34,19 +36,25 @@ def ntk_sums(
     sigmoid(surrogate·preactivation). The forward pass does not depend on `surrogate`.
     """
     check_rows(x, labels, weights, classes)
-    triton = uses_triton(backend, x.device)
     if x.shape[1] != network.weights[0].shape[1]:
         raise ValueError(f"the network takes rows of length {network.weights[0].shape[1]}, not {x.shape[1]}")
     if not 0 <= surrogate < math.inf:
         raise ValueError(f"surrogate must be finite and at least 0, not {surrogate}")
     if len(x) == 0:
         return no_rows(x, classes, network.dim)
+    widths = tuple(len(weight) for weight in network.weights)
+    call = Call.of("ntk", x, classes, widths=widths, layer_norm=network.layer_norm, surrogate=float(surrogate))
     operands = network.operands(x.device, x.dtype)
-    rows = unit_stride(x), labels.contiguous(), weights.detach().contiguous()
-    if triton and len(operands.weights) == 1 and not network.layer_norm:
+    return dispatch(call, backend, _sums, closed.sums, x, labels, weights, operands, classes, float(surrogate))
+
+
+def _sums(
+    x: Tensor, labels: Tensor, weights: Tensor, network: Operands, classes: int, surrogate: float, triton: bool
+) -> Tensor:
+    if triton and len(network.weights) == 1 and not network.layer_norm:
         keep = x.requires_grad and torch.is_grad_enabled()
-        return _PlainSums.apply(*rows, operands, classes, float(surrogate), keep)
-    return _LayerSums.apply(*rows, operands, classes, float(surrogate), triton)
+        return _PlainSums.apply(x, labels, weights, network, classes, surrogate, keep)
+    return _LayerSums.apply(x, labels, weights, network, classes, surrogate, triton)
 
 
 class _PlainSums(torch.autograd.Function):
@@ -63,20 +71,15 @@ class _PlainSums(torch.autograd.Function):
     ) -> Tensor:
         sums, trace = load("ntk.plain").forward(x, labels, weights, network, classes, keep)
         ctx.save_for_backward(x, labels)  # the trace holds the labels too, but only this notices a change in place
-        ctx.rest = trace, network, surrogate
+        ctx.rest, ctx.tiling = (trace, network, surrogate), tiles.current()
         return sums
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        dx = load("ntk.plain_backward").backward(grad.contiguous(), ctx.saved_tensors[0], *ctx.rest)
+        with tiles.using(ctx.tiling):
+            dx = load("ntk.plain_backward").backward(grad.contiguous(), ctx.saved_tensors[0], *ctx.rest)
         return dx, None, None, None, None, None, None
-
-
-def _layers(x: Tensor, slopes: list[Tensor], inputs: list[Tensor], network: Operands) -> list[tuple[Tensor, Tensor]]:
-    """(g, a) for every layer, the output layer included."""
-    last = x.new_full((len(x), 1), math.sqrt(network.outputs), dtype=torch.float32)
-    return list(zip([*slopes, last], [x, *inputs], strict=True))
 
 
 def _blocks(sums: Tensor, layers: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, ...]:
@@ -99,7 +102,7 @@ class _LayerSums(torch.autograd.Function):
         with true_fp32(x.device):
             z = factors.preactivate(x, network)
             slopes, inputs = factors.factors(z, network)
-            layers = _layers(x, slopes, inputs, network)
+            layers = twin.layers(x, slopes, inputs, network)
             squares = torch.stack([powers.power_sums(factor)[0] for layer in layers for factor in layer])
             g_squares, a_squares = squares[0::2], squares[1::2] + 1
             norm_square = (g_squares * a_squares).sum(0)
@@ -110,7 +113,7 @@ class _LayerSums(torch.autograd.Function):
             for (g, a), block in zip(layers, _blocks(sums, layers), strict=True):
                 products.layer_sums(g, a, scale, groups, block)
         ctx.save_for_backward(x, labels, z, scale, g_squares / norm_square, a_squares / norm_square)
-        ctx.rest = network, groups, surrogate, triton
+        ctx.rest = network, groups, surrogate, triton, tiles.current()
         return sums
 
     @staticmethod
@@ -123,13 +126,13 @@ class _LayerSums(torch.autograd.Function):
         and autograd carries these back to z₁ through the factors, which are computed again.
         """
         x, labels, z, scale, g_shares, a_shares = ctx.saved_tensors
-        network, groups, surrogate, triton = ctx.rest
+        network, groups, surrogate, triton, tiling = ctx.rest
         class_matmul = implementation("products", triton).class_matmul
         labels = labels.clamp(0, len(grad) - 1)
-        with true_fp32(x.device):
+        with true_fp32(x.device), tiles.using(tiling):
             with torch.enable_grad():
                 z = z.detach().requires_grad_()
-                layers = _layers(x.detach().float(), *twin.factors(z, network, surrogate), network)
+                layers = twin.layers(x.detach().float(), *twin.factors(z, network, surrogate), network)
             p = torch.zeros_like(scale)
             pulls = []
             for index, ((g, a), block) in enumerate(zip(layers, _blocks(grad, layers), strict=True)):

@@ -38,7 +38,7 @@ def backward(grad: Tensor, x: Tensor, trace: Trace, network: Operands, surrogate
     tile = tiles.stream_tile(x, n, width)
     inputs = projected, trace.z, grad[:, width * d :], network.readout, groups.labels, trace.terms
     sizes = n, width, grad.stride(0), math.sqrt(network.outputs)
-    launch(_pull, tile.count(n), tile, *inputs, g, dz, radial, *sizes, surrogate or None)
+    launch(_pull, tile.count(n), tile, *inputs, g, dz, radial, *sizes, surrogate, SOFT=surrogate > 0)
 
     dx = x.new_zeros(n, d)
     tile = tiles.product_tile(matrices, n, d, width)
@@ -64,6 +64,7 @@ def _pull(
     dim: int,
     root: float,
     surrogate: float,
+    SOFT: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
 ) -> None:
@@ -88,7 +89,7 @@ def _pull(
         values, v, a, pull = _operands(projected, z, small, readout, rows, ok, j, width, root)
         masked = tl.where(values > 0, v, 0.0)
         result = tl.where(values > 0, pull - q * root * root * values, 0.0)
-        if surrogate is not None:
+        if SOFT:
             decay = tl.exp(-surrogate * tl.abs(values))
             result += surrogate * decay / ((1 + decay) * (1 + decay)) * v * (a - along_g * masked)
         tl.store(g + rows * width + j, masked, ok & (j < width))

@@ -9,6 +9,8 @@ its pre-activation z_l. With v the output layer's column sums, the last hidden l
 and the layer before it has g₁ = 1[z₁ > 0] ⊙ (g₂·W₂).
 """
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -37,6 +39,12 @@ def factors(z: Tensor, network: Operands, surrogate: float = 0.0) -> tuple[list[
     if len(network.weights) == 2:
         slopes.insert(0, masks[0] * (slopes[0] @ network.weights[1]))
     return slopes, inputs
+
+
+def layers(x: Tensor, slopes: list[Tensor], inputs: list[Tensor], network: Operands) -> list[tuple[Tensor, Tensor]]:
+    """(g, a) for every layer, the output layer included."""
+    last = x.new_full((len(x), 1), math.sqrt(network.outputs), dtype=torch.float32)
+    return list(zip([*slopes, last], [x, *inputs], strict=True))
 
 
 def _mask(z: Tensor, surrogate: float) -> Tensor:

@@ -7,20 +7,22 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from vpntk_kernels.backend import check_rows, implementation, no_rows, unit_stride, uses_triton
+from vpntk_kernels import tiles
+from vpntk_kernels.backend import check_rows, implementation, no_rows
+from vpntk_kernels.dispatch import Backend, Call, dispatch
+from vpntk_kernels.outer import closed
 from vpntk_kernels.rounding import reciprocal, shrunk, true_fp32
 
 
-def outer_sums(x: Tensor, labels: Tensor, weights: Tensor, classes: int, *, backend: str = "auto") -> Tensor:
+def outer_sums(x: Tensor, labels: Tensor, weights: Tensor, classes: int, *, backend: Backend = "auto") -> Tensor:
     """Sum the upper triangle of weight·u·uᵀ by class: `x` [n, d] gives [classes, d(d+1)/2].
 
     Entries come in the order of `torch.triu_indices`, and those off the diagonal are multiplied by √2.
     """
     check_rows(x, labels, weights, classes)
-    triton = uses_triton(backend, x.device)
     if len(x) == 0:
         return no_rows(x, classes, math.comb(x.shape[1] + 1, 2))
-    return _OuterSums.apply(unit_stride(x), labels.contiguous(), weights, classes, triton)
+    return dispatch(Call.of("outer", x, classes), backend, _OuterSums.apply, closed.sums, x, labels, weights, classes)
 
 
 def unpack_outer(packed: Tensor) -> Tensor:
@@ -47,15 +49,15 @@ class _OuterSums(torch.autograd.Function):
             u = x * ratio[:, None]
             sums = implementation("products", triton).triangle_sums(u, scale, groups)
         ctx.save_for_backward(u, ratio, norms > 1, scale)
-        ctx.rest = groups, triton, x.dtype
+        ctx.rest = groups, triton, x.dtype, tiles.current()
         return sums
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         u, ratio, clipped, scale = ctx.saved_tensors
-        groups, triton, dtype = ctx.rest
-        with true_fp32(u.device):
+        groups, triton, dtype, tiling = ctx.rest
+        with true_fp32(u.device), tiles.using(tiling):
             # The packing is an isometry, so its adjoint is its inverse.
             du = implementation("products", triton).class_matmul(u, unpack_outer(grad), groups)
             du.addcmul_(u, (torch.linalg.vecdot(u, du) * clipped)[:, None], value=-1)

@@ -1,11 +1,15 @@
 """Matrix products grouped by class, in PyTorch: one GEMM for each class that has rows."""
 
+import functools
 import math
 
 import torch
 from torch import Tensor
 
 from vpntk_kernels.groups.twin import Groups
+
+#: A triangle is multiplied in panels of at least this many rows, each from the diagonal on.
+PANEL = 128
 
 
 def layer_sums(left: Tensor, right: Tensor, scale: Tensor, groups: Groups, out: Tensor) -> None:
@@ -22,15 +26,24 @@ def layer_sums(left: Tensor, right: Tensor, scale: Tensor, groups: Groups, out: 
 def triangle_sums(u: Tensor, scale: Tensor, groups: Groups) -> Tensor:
     """The upper triangle of Σ scale·u·uᵀ, row by row, with the entries off the diagonal times √2."""
     d = u.shape[1]
-    i, j = torch.triu_indices(d, d, device=u.device)
-    places = j.add_(i, alpha=d)
-    factors = u.new_full((d, d), math.sqrt(2)).fill_diagonal_(1)
+    places, square = _triangle(d, u.device), u.new_empty(d, d)
     out = u.new_zeros(groups.classes, len(places))
+    panel = max(PANEL, -(-d // 8))
     for label, rows in groups.members.items():
         chosen = u.index_select(0, rows)
-        square = (chosen * scale[rows, None]).T @ chosen
-        torch.gather(square.mul_(factors).view(-1), 0, places, out=out[label])
+        scaled = chosen * (scale[rows, None] * math.sqrt(2))
+        for start in range(0, d, panel):
+            torch.mm(scaled[:, start : start + panel].T, chosen[:, start:], out=square[start : start + panel, start:])
+        square.diagonal().mul_(math.sqrt(0.5))
+        torch.index_select(square.view(-1), 0, places, out=out[label])
     return out
+
+
+@functools.lru_cache(maxsize=4)
+def _triangle(d: int, device: torch.device) -> Tensor:
+    """Where the upper triangle lies in a flat d × d matrix."""
+    i, j = torch.triu_indices(d, d, device=device)
+    return j + i * d
 
 
 def class_matmul(x: Tensor, matrices: Tensor, groups: Groups) -> Tensor:

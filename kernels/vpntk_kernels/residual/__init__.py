@@ -8,8 +8,9 @@ As ‖g‖ = ‖r‖·‖x‖, no per-sample gradient is stored: one product giv
 import torch
 from torch import Tensor
 
-from vpntk_kernels.backend import check_rows, unit_stride, uses_triton
-from vpntk_kernels.residual import twin
+from vpntk_kernels.backend import check_rows, implementation
+from vpntk_kernels.dispatch import Backend, Call, dispatch
+from vpntk_kernels.residual import closed
 from vpntk_kernels.rounding import true_fp32
 
 # Within these, a row's coefficients w·r / max(‖g‖, clip) cannot overflow.
@@ -18,7 +19,7 @@ SMALLEST_CLIP, LARGEST_CLIP = 2.0**-60, 2.0**60
 
 @torch.no_grad()
 def residual_sums(
-    x: Tensor, labels: Tensor, weights: Tensor, head: Tensor, clip: float, *, backend: str = "auto"
+    x: Tensor, labels: Tensor, weights: Tensor, head: Tensor, clip: float, *, backend: Backend = "auto"
 ) -> Tensor:
     """Sum weight·g / max(‖g‖, clip) over the rows: `x` [n, d] and `head` [classes, d] give fp32 [classes, d].
 
@@ -32,9 +33,14 @@ def residual_sums(
     check_rows(x, labels, weights, len(head))
     if not SMALLEST_CLIP <= clip <= LARGEST_CLIP:
         raise ValueError(f"clip must be between 2⁻⁶⁰ and 2⁶⁰, not {clip}")
-    uses_triton(backend, x.device)
     if len(x) == 0:
         return weights.new_zeros(head.shape)
-    head = head.to(x.device, torch.float32).contiguous()
+    head = head.detach().to(x.device, torch.float32).contiguous()
+    # As a tensor, the clip may change from call to call without anything being compiled again.
+    bound = weights.new_full((1,), clip, dtype=torch.float64)
+    return dispatch(Call.of("residual", x, len(head)), backend, _sums, closed.sums, x, labels, weights, head, bound)
+
+
+def _sums(x: Tensor, labels: Tensor, weights: Tensor, head: Tensor, clip: Tensor, triton: bool) -> Tensor:
     with true_fp32(x.device):
-        return twin.sums(unit_stride(x), labels.contiguous(), weights.contiguous(), head, float(clip))
+        return implementation("residual", triton).sums(x, labels, weights, head, clip)

@@ -1,0 +1,90 @@
+"""Whether a device computes the sums rightly: each twin against its reference, and each kernel against its twin."""
+
+import importlib.util
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from vpntk_kernels import reference
+from vpntk_kernels.backend import uses_triton
+from vpntk_kernels.dispatch import Call, Choice
+from vpntk_kernels.resize import stretch
+from vpntk_kernels.trials.trial import TOLERANCE, Trial
+
+# These sizes span several of a GPU's tiles, and end inside one.
+_ROWS = Call("mean", torch.float32, 70, 272, 3, backward=True)
+_PLAIN = replace(_ROWS, op="ntk", widths=(144, 3))
+FULL = (
+    _PLAIN,
+    replace(_PLAIN, dtype=torch.bfloat16, surrogate=4.0),
+    replace(_PLAIN, dtype=torch.bfloat16, backward=False),
+    replace(_PLAIN, dtype=torch.float16, backward=False),
+    replace(_PLAIN, dtype=torch.bfloat16, layer_norm=True),
+    replace(_PLAIN, widths=(144, 20, 3), layer_norm=True, surrogate=4.0),
+    _ROWS,
+    replace(_ROWS, op="moments"),
+    replace(_ROWS, op="moments", dtype=torch.float16),
+    replace(_ROWS, op="outer"),
+    replace(_ROWS, op="residual", backward=False),
+    replace(_ROWS, op="residual", dtype=torch.float16, classes=130, backward=False),
+)
+_FEW = Call("mean", torch.float32, 6, 48, 3)
+QUICK = (
+    *(replace(_FEW, op="ntk", dtype=dtype, widths=(48, 3)) for dtype in (torch.float32, torch.bfloat16)),
+    *(replace(_FEW, op=op) for op in ("mean", "moments", "outer", "residual")),
+)
+
+
+class Verdict(NamedTuple):
+    name: str
+    ok: bool
+    detail: str
+
+
+def compare(device: torch.device, *, backend: str = "auto", quick: bool = False) -> list[Verdict]:
+    """Check every operation on made-up rows, forward and backward, and its norm bound. An error is a failed verdict.
+
+    On a CPU, "auto" checks the kernels too, in Triton's interpreter. `quick` checks only the forward pass, on a few
+    rows, and only the code that `backend` runs.
+    """
+    triton = uses_triton(backend, device)
+    if not quick and backend == "auto" and device.type == "cpu":
+        triton = importlib.util.find_spec("triton") is not None
+    ways = ["torch", "triton"] if triton else ["torch"]
+    verdicts = [_verdict(str(call), partial(_sums, call, device, ways)) for call in (QUICK if quick else FULL)]
+    return [*verdicts, _verdict("stretch", partial(_stretch, device, ways))]
+
+
+def _verdict(name: str, check: Callable[[], list[tuple[bool, str]]]) -> Verdict:
+    try:
+        with torch.inference_mode(False):
+            findings = check()
+    except Exception as error:
+        return Verdict(name, False, " ".join(f"{type(error).__name__}: {error}".split()))
+    failures = [text for ok, text in findings if not ok]
+    return Verdict(name, not failures, "; ".join(failures or [text for _, text in findings]))
+
+
+def _sums(call: Call, device: torch.device, ways: list[str]) -> list[tuple[bool, str]]:
+    trial, findings = Trial(call, device), []
+    for way in ways:
+        name, other, standard = ("kernel", "twin", Choice("torch")) if way == "triton" else ("twin", "reference", None)
+        error, norm = trial.error(Choice(way), trial.results(standard)), trial.largest_norm(Choice(way))
+        findings.append((error <= TOLERANCE[call.dtype], f"the {name} is {error:.0e} from the {other}"))
+        findings.append((norm <= 1, f"a row of the {name} adds {norm:.7f} of its weight"))
+    return findings
+
+
+def _stretch(device: torch.device, ways: list[str]) -> list[tuple[bool, str]]:
+    canvas = torch.randint(256, (3, 24, 24, 3), generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
+    sides = torch.tensor([0, 13, 24], dtype=torch.int32)
+    expected, findings = reference.stretch(canvas, sides), []
+    for way in ways:
+        images = stretch(canvas.to(device), sides.to(device), torch.float32, backend=way)
+        error = float((images.cpu() - expected).abs().max())
+        name = "kernel" if way == "triton" else "twin"
+        findings.append((error <= TOLERANCE[torch.float32], f"the {name} is {error:.0e} from the reference"))
+    return findings
