@@ -1,22 +1,22 @@
 """The release: noisy sums and their public description."""
 
-from typing import Any
-from vpntk_dist.common.tensors import prefixed, under
 import math
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import torch
 from torch import Tensor
 
 from vpntk_dist.common.errors import UserError
-from vpntk_dist.common.storage import Json, new_folder, read_json, write_bytes, write_json
-from vpntk_dist.common.tensors import Tensors, read_tensors, write_tensors
+from vpntk_dist.common.storage import Json, new_folder, read_json, write_json
+from vpntk_dist.common.tensors import Tensors, prefixed, read_tensors, under, write_tensors
 from vpntk_dist.embedding.recipe import COUNT, Recipe
 from vpntk_dist.privacy.calibration import Guarantee
 from vpntk_dist.privacy.noise import grid_step
 from vpntk_dist.privacy.statement import stated_guarantee, write_statement
+from vpntk_dist.teacher.recall import class_recall
 
 DESCRIPTION, TENSORS = "release.json", "release.safetensors"
 _PINNED = "pinned"
@@ -36,6 +36,18 @@ class Release:
     pinned: Tensors = field(default_factory=dict)
     #: Where views and signals may keep what they work out from `sums`, so that each round need not start over.
     memo: dict[object, Any] = field(default_factory=dict, compare=False, repr=False)
+    #: Of a merged release, each site's own. `sums` then holds their totals.
+    sites: tuple["Release", ...] = ()
+
+    @property
+    def sources(self) -> tuple["Release", ...]:
+        """The releases whose rounds followed from one another: each site's, or else this one."""
+        return self.sites or (self,)
+
+    @property
+    def noise_std(self) -> float:
+        """On each coordinate of `sums`."""
+        return self.guarantee.noise_std * math.sqrt(len(self.sources))
 
     def before(self, round: int) -> "Release":
         """What is known when a round begins."""
@@ -44,7 +56,7 @@ class Release:
 
     def noise(self, view: str) -> float:
         """The deviation of the noise on each coordinate of a view, once its scale is taken out."""
-        return self.guarantee.noise_std / self.recipe.view(view).scale
+        return self.noise_std / self.recipe.view(view).scale
 
     def counts(self) -> Tensor:
         """The noisy number of units in each class, floored at half of its own noise and at 1."""
@@ -77,6 +89,8 @@ class Release:
         noise_std = self.guarantee.noise_std
         noise = {"noise_std": noise_std, "grid_step": grid_step(noise_std), "preprocessing": PREPROCESSING}
         terms = {**asdict(self.guarantee), "classes": list(self.classes), **noise}
+        if recall := class_recall(self):
+            terms["teacher_recall"] = recall
         return {**terms, "rounds": len(self.recipe.rounds), **describe_recipe(self.recipe), "record": self.record}
 
     def save(self, out: Path) -> None:

@@ -1,0 +1,30 @@
+"""One step of the teacher: each sample's clipped gradient, at the head that the earlier steps left."""
+
+from torch import Tensor
+
+from vpntk_dist.embedding.recipe import ViewSpec
+from vpntk_dist.embedding.release import Release
+from vpntk_dist.embedding.views import Target, View
+from vpntk_dist.teacher.descent import descend
+from vpntk_kernels import residual_sums
+
+
+class Residual(View):
+    """Row c of its sums is the gradient of the head's row c, to which every sample adds. They have no derivative."""
+
+    head: Tensor
+
+    def __init__(self, spec: ViewSpec, shape: tuple[int, ...], seed: int) -> None:
+        super().__init__(spec, shape, seed)
+        self.dim, self.clip = self.width, 1.0
+        self.register_buffer("head", None)
+
+    def adapt(self, earlier: Release) -> None:
+        state = descend(earlier, self.width, self.spec.options["step"])
+        self.head, self.clip = state.ahead().float(), state.schedule.clip
+
+    def sums(self, rows: Tensor, target: Target) -> Tensor:
+        return residual_sums(rows, target.groups, target.weights, self.head, self.clip, backend=target.backend)
+
+
+PLUGIN = Residual

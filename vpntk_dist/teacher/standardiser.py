@@ -1,0 +1,58 @@
+"""Features to unit rows in which the noise does the least harm: centred, and with their largest directions reduced."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from vpntk_dist.embedding.release import Release
+from vpntk_dist.teacher.plan import Part
+from vpntk_kernels import unpack_outer
+
+
+class Standardiser(nn.Module):
+    centres: Tensor
+    whitening: Tensor
+
+    def __init__(self, width: int, part: Part) -> None:
+        super().__init__()
+        self.part = part
+        self.register_buffer("centres", torch.zeros(len(part.means), width))
+        # It acts on the first coordinates alone.
+        self.register_buffer("whitening", torch.eye(min(width, part.leading) if part.outer else 0))
+
+    def read(self, release: Release) -> None:
+        self.centres = torch.stack([_centre(release, view) for view in self.part.means]).float()
+        if self.part.outer:
+            self.whitening = _whitening(release, self.part.outer).float()
+
+    def forward(self, rows: Tensor) -> Tensor:
+        rows = rows.float()
+        for centre in self.centres:
+            rows = F.normalize(rows, dim=1) - centre
+        if leading := len(self.whitening):
+            rows = torch.cat([rows[:, :leading] @ self.whitening, rows[:, leading:]], 1)
+        return F.normalize(rows, dim=1)
+
+
+def _centre(release: Release, view: str) -> Tensor:
+    """A noisy mean, shrunk in bands that double in length. Its noise would shift every row alike, and use up their norm."""
+    mean, noise = release.mean(view)
+    width = mean.shape[1]
+    bands = mean[0].tensor_split([2**power for power in range(3, (width // 2).bit_length())])
+    # The most energy that noise alone is likely to put into a band.
+    chance = [float(noise) ** 2 * (len(band) + 2 * math.sqrt(2 * len(band))) for band in bands]
+    centre = torch.cat([b * (1 - c / b.square().sum()).clamp_min(0) for b, c in zip(bands, chance, strict=True)])
+    return centre / centre.norm().clamp_min(1)
+
+
+def _whitening(release: Release, view: str) -> Tensor:
+    """A symmetric matrix that brings each direction that stands above the noise down to the noise's level."""
+    second, noise = release.mean(view)
+    values, vectors = torch.linalg.eigh(unpack_outer(second[0]))
+    # Noise alone gives eigenvalues up to 2·reach, and shows a true value v > reach as v + reach² / v.
+    reach = float(noise) * math.sqrt(len(values) / 2)
+    values = (values + (values.clamp_min(0).square() - 4 * reach**2).clamp_min(0).sqrt()) / 2
+    floor = max(reach, 1 / len(values))
+    return vectors * (floor / values.clamp_min(floor)).sqrt() @ vectors.T
