@@ -1,3 +1,4 @@
+from vpntk_dist.privacy.register import public_data
 import pytest
 import torch
 
@@ -15,7 +16,14 @@ def sealed(tmp_path_factory):
         patch.setenv("HF_HUB_OFFLINE", "1")
         patch.setenv("OMP_NUM_THREADS", "1")
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("user-cache")))
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("user-state")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def own_register(tmp_path_factory, monkeypatch):
+    """Tests use the same pictures, and must not find each other's ledgers."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("user-state")))
 
 
 @pytest.fixture(scope="session")
@@ -37,7 +45,8 @@ def release_of(tmp_path_factory, extractor):
 
     def release(preset):
         if not (folder / preset).exists():
-            embed(source, folder / preset, epsilon=1000, preset=preset, size=8, extractor=extractor)
+            with public_data():
+                embed(source, folder / preset, epsilon=1000, preset=preset, size=8, extractor=extractor)
         return folder / preset
 
     return release

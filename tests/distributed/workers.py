@@ -28,7 +28,8 @@ def free_port():
 
 def start(size, work, /, *arguments, **options):
     port = free_port()
-    processes = [CONTEXT.Process(target=_rank, args=(r, size, port, work, arguments, options)) for r in range(size)]
+    given = (size, port, os.environ["XDG_STATE_HOME"], work, arguments, options)
+    processes = [CONTEXT.Process(target=_rank, args=(r, *given)) for r in range(size)]
     for process in processes:
         process.start()
     return processes
@@ -50,9 +51,9 @@ def on_ranks(size, work, /, *arguments, **options):
     return finish(start(size, work, *arguments, **options))
 
 
-def _rank(rank, size, port, work, arguments, options):
+def _rank(rank, size, port, state, work, arguments, options):
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-    os.environ.update({name: str(value) for name, value in place.items()}, CUDA_VISIBLE_DEVICES="")
+    os.environ.update({name: str(value) for name, value in place.items()}, CUDA_VISIBLE_DEVICES="", XDG_STATE_HOME=state)
     multiprocessing.set_start_method("fork", force=True)  # As under torchrun, for the decoding workers.
     private_pass.SAVE_SECONDS = 0
     work(*arguments, **options)

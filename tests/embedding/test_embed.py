@@ -1,3 +1,4 @@
+from vpntk_shards import atomic
 import errno
 import json
 
@@ -71,14 +72,14 @@ def test_a_damaged_shard_releases_nothing(workers, shards, tmp_path):
 
 
 def test_a_full_disk_at_any_write_leaves_a_charged_release_or_none(shards, tmp_path, monkeypatch):
-    sync, writes = storage._sync, iter(())
+    sync, writes = atomic._sync, iter(())
 
     def filling(path):
         if next(writes, None) is None:
             raise OSError(errno.ENOSPC, "No space left on device")
         sync(path)
 
-    monkeypatch.setattr(storage, "_sync", filling)
+    monkeypatch.setattr(atomic, "_sync", filling)
     for room in range(100):
         out, before, writes = tmp_path / str(room), len(charges(shards)), iter(range(room))
         try:

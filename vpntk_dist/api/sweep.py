@@ -28,6 +28,8 @@ class SweepResult(Result):
     rows: list[dict[str, Any]] | None
     new_releases: int
     their_total_epsilon: float
+    #: The `epsilon` and `delta` of all the releases in the folder together.
+    total: dict[str, float] | None
     markdown: str | None
     csv: str | None
     plot: str | None

@@ -1,5 +1,6 @@
 """`audit`: test the guarantee from outside, on made-up data. It can show a fault, but not prove there is none."""
 
+from vpntk_dist.privacy.register import public_data
 from vpntk_dist.embedding.rounds import exact_rounds
 import math
 import random
@@ -43,7 +44,7 @@ def audit(settings: AuditSettings) -> AuditResult:
     preset, seed, backend, precision = settings.preset, settings.seed, settings.backend, settings.precision
     each = _PERSON_IMAGES if unit == "person" else 1
     crowd, ranks = neighbours.crowd(size, each), Ranks.alone()
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, public_data():
         folders = (Path(scratch) / str(number) for number in count())
         extractor = extractor or save_random_extractor(next(folders))
         options = {"preset": preset, "size": size, "extractor": extractor, "seed": seed, **asdict(guarantee)}

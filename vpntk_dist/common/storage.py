@@ -1,5 +1,6 @@
 """Files and folders that appear whole or not at all, and versioned JSON."""
 
+from vpntk_shards import atomic
 import hashlib
 import json
 import os
@@ -12,6 +13,7 @@ from typing import Any
 
 from vpntk_dist.common.errors import UserError
 
+write_bytes = atomic.write_file
 Json = dict[str, Any]
 FORMAT_VERSION = 2
 _CHECKSUMS, _SELF = "checksums", "description"
@@ -22,18 +24,6 @@ _CHECKED = ("release", "model", "feature set")
 def digest(value: object) -> str:
     """A short name for a JSON value."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
-
-
-def write_bytes(path: Path, data: bytes) -> None:
-    """Replace a file in one step, and return once it is on disk."""
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
-    try:
-        draft.write_bytes(data)
-        _sync(draft)
-        draft.replace(path)
-        _sync(path.parent)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def write_json(path: Path, kind: str, value: Json, covers: Collection[str] = ()) -> None:
@@ -80,7 +70,7 @@ def _sha256(path: Path) -> str:
 def require_new(out: Path) -> None:
     """Refuse an output that exists (an empty folder will do) or that cannot be made."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"{out} already exists, and nothing is ever overwritten. Choose another --out.")
+        raise UserError(f"{out} already exists, and nothing is ever overwritten. Use it as it is, or give a new --out.")
     parent = next(folder for folder in out.resolve().parents if folder.exists())
     if not parent.is_dir() or not os.access(parent, os.W_OK):
         raise UserError(f"{out} cannot be made, because {parent} is not a writable folder. Choose another --out.")
@@ -90,20 +80,5 @@ def require_new(out: Path) -> None:
 def new_folder(out: Path) -> Iterator[Path]:
     """Yield an empty folder that becomes `out` if the block ends well."""
     require_new(out)
-    out = out.resolve()
-    draft = out.with_name(f".{out.name}.{secrets.token_hex(4)}")
-    draft.mkdir(parents=True)
-    try:
+    with atomic.new_folder(out) as draft:
         yield draft
-        draft.rename(out)  # Fails if something has filled `out` in the meantime.
-        _sync(out.parent)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

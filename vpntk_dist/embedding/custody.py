@@ -1,5 +1,7 @@
-"""What must be settled with the custodian before private shards are spent: the unit, the names and the ledger."""
+"""What must be settled with the custodian before private shards are spent: the unit, the names and the risks."""
 
+from vpntk_shards import has_readable_image, most_copies
+from vpntk_dist.privacy.calibration import epsilon_for
 import logging
 from pathlib import Path
 
@@ -24,6 +26,8 @@ def checked_guarantee(shards: ShardSet, options: EmbedOptions) -> Guarantee:
             "A release publishes the class names, and these were taken from the private data. "
             "Confirm them with --classes-are-public, or declare them with pack --classes."
         )
+    if not has_readable_image(shards):
+        raise UserError(f"No image in {shards.location} can be read, so nothing is spent. Pack the images again.")
     return options.guarantee()
 
 
@@ -35,14 +39,14 @@ def warn_custodian(shards: ShardSet, guarantee: Guarantee) -> None:
         logger.warning(
             "Private: δ = %g is not below 1 / units (1/%d). Choose a smaller --delta.", guarantee.delta, units
         )
-
-
-def find_ledger(shards: ShardSet, options: Budgeted, guarantee: Guarantee, write: bool = True) -> Ledger:
-    """The ledger that a release from these shards is charged to."""
-    path = options.ledger or shards.manifest.ledger
-    if (path is None and not shards.is_local) or "://" in str(path):
-        raise UserError("A ledger must be a file that can be locked, not in an object store. Give one with --ledger.")
-    ledger = Ledger(path or Path(shards.location) / "ledger.json")
-    if write:
-        ledger.path.parent.mkdir(parents=True, exist_ok=True)
-    return ledger
+    if guarantee.unit == "image":
+        logger.warning(
+            "Each image is protected, not each person: a patient with k images gets only about k times ε. %s",
+            "Use --unit person." if shards.manifest.persons else "To protect people, pack with --persons FILE.",
+        )
+    if guarantee.unit == "image" and (copies := most_copies(shards)) > 1:
+        logger.warning(
+            "Private: one picture is there %d times, so it gets only ε = %.3g. Pack with --copies-as-one.",
+            copies,
+            epsilon_for(guarantee.sigma / copies, guarantee.delta),
+        )

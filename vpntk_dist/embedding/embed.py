@@ -19,7 +19,8 @@ from vpntk_dist.common.storage import Json, digest, require_new
 from vpntk_dist.common.tensors import checksum
 from vpntk_dist.embedding import format1
 from vpntk_dist.embedding.compute import Compute
-from vpntk_dist.embedding.custody import checked_guarantee, find_ledger, warn_custodian
+from vpntk_dist.embedding.custody import checked_guarantee, warn_custodian
+from vpntk_dist.embedding.ledger_search import find_ledger
 from vpntk_dist.embedding.dry_run import forecast
 from vpntk_dist.embedding.feature_map import FeatureMap
 from vpntk_dist.embedding.job import Job
@@ -59,7 +60,8 @@ def embed(settings: EmbedSettings) -> EmbedResult:
 
 def plan_release(shards: ShardSet, options: EmbedOptions) -> tuple[Recipe, Weights | None]:
     """The recipe that these options give. Of the shards, it knows only what is published."""
-    facts = {"classes": len(shards.manifest.classes), "guarantee": options.guarantee()}
+    facts: Json = {"classes": len(shards.manifest.classes), "guarantee": options.guarantee()}
+    facts["channels"] = 1 if shards.manifest.grey else 3
     recipe, weights = make_recipe(options.preset, options.size, options.extractor, options.seed, **facts)
     return with_network(recipe, options.ntk_network) if options.ntk_network else recipe, weights
 

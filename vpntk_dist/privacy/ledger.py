@@ -1,9 +1,12 @@
 """The record of every release made from a data set.
 
 A Gaussian release is charged as its `sigma`, and such charges compose exactly: 1/σ² = Σ 1/σᵢ². Any other is charged as
-its `spends`, which `accountant` composes with the rest. Version 1 has no `spends` and no `events`.
+its `spends`, which `accountant` composes with the rest. Version 1 has no `spends`, `events`, `id` or `images`.
 """
 
+import secrets
+from copy import deepcopy
+from vpntk_dist.privacy import register
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -24,8 +27,17 @@ LOCK_SECONDS = 60
 class Ledger:
     """A JSON file that is locked for every change, and on disk before the change returns."""
 
-    def __init__(self, path: str | Path) -> None:
+    def __init__(self, path: str | Path, images: Json | None = None) -> None:
+        """`images` are those that it is about to count: the place of their `shards`, and their `sketch`."""
+        self._images = images
+        #: The register's copy. What it has and the file lacks, after a deletion or a rollback, is put back.
+        self.copy: Json | None = None
         self.path = Path(path).expanduser().resolve()  # A link and its target must share one lock and one file.
+
+    @property
+    def id(self) -> str | None:
+        """None for a file that is missing, or of version 1."""
+        return read_json(self.path, "ledger").get("id") if self.path.exists() else None
 
     def create(self, guarantee: Guarantee) -> None:
         """Write an empty ledger with the guarantee's unit, adjacency and δ. One that exists keeps all it holds."""
@@ -33,13 +45,13 @@ class Ledger:
         with self._locked():
             self._write(self._read_for(guarantee, None))
 
-    def record(self, event: str, reason: str) -> None:
+    def record(self, event: str, reason: str, replaces: Sequence[str] = ()) -> None:
         """Keep a dated note of an act, such as a fresh start, in a ledger that exists."""
         self._read()
         with self._locked():
             state = self._read()
             state["events"].append({"time": _now(), "event": event, "reason": reason})
-            self._write(state)
+            self._write(state | ({"replaces": list(replaces)} if replaces else {}))
 
     def admit(self, guarantee: Guarantee, spends: Sequence[Spend] = ()) -> None:
         """Refuse a release that this ledger would not take. Changes nothing."""
@@ -72,7 +84,7 @@ class Ledger:
 
     def draws(self, charge: str) -> int:
         """How many rounds have been permitted under a charge."""
-        return _draws(self._read(), charge) if self.path.exists() else 0
+        return _draws(self._read(), charge) if self._exists() else 0
 
     def raise_budget(self, budget: float, reason: str) -> None:
         check_epsilon("--raise-to", budget)
@@ -93,7 +105,13 @@ class Ledger:
 
     def summary(self) -> Json:
         state = self._read()
-        return state | _totals(state)
+        return {key: value for key, value in state.items() if key != "images"} | _totals(state)
+
+    def state(self) -> Json:
+        return self._read()
+
+    def _exists(self) -> bool:
+        return self.copy is not None or self.path.exists()
 
     def _append(self, state: Json, charge: str, guarantee: Guarantee, spends: Sequence[Spend]) -> None:
         before = _spent(state)
@@ -110,7 +128,7 @@ class Ledger:
     def _read_for(self, guarantee: Guarantee, budget: float | None) -> Json:
         terms = {"unit": guarantee.unit, "adjacency": guarantee.adjacency}
         empty: Json = {"budget": None, "budget_changes": [], "events": [], "charges": []}
-        state = self._read() if self.path.exists() else {**terms, "delta": guarantee.delta, **empty}
+        state = self._read() if self._exists() else {**terms, "delta": guarantee.delta, **empty}
         for name, value in terms.items():
             if state[name] != value:
                 raise UserError(
@@ -128,13 +146,20 @@ class Ledger:
         return state
 
     def _read(self) -> Json:
+        if self.copy is not None and not self.path.exists():
+            return deepcopy(self.copy)
         state = read_json(self.path, "ledger", ("unit", "adjacency", "delta", "budget", "budget_changes", "charges"))
         state.setdefault("events", [])
-        return state
+        return state if self.copy is None else _joined(state, deepcopy(self.copy))
 
     def _write(self, state: Json) -> None:
         # A file takes today's version when it changes, so that an older vpntk refuses what it would miscount.
-        write_json(self.path, "ledger", {key: value for key, value in state.items() if key != "format_version"})
+        state = {key: value for key, value in state.items() if key not in ("format_version", "path")}
+        state.setdefault("id", secrets.token_hex(16))
+        if self._images is not None and self._images not in state.setdefault("images", []):
+            state["images"].append(self._images)
+        write_json(self.path, "ledger", state)
+        register.keep(self.path, state)
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
@@ -143,6 +168,16 @@ class Ledger:
                 yield
         except Timeout:
             raise UserError(f"Another process keeps {self.path} locked. Try again when it has ended.") from None
+
+
+def _joined(state: Json, copy: Json) -> Json:
+    """Every charge that either has, and the budget that was set last."""
+    charges = {entry["id"]: entry for entry in copy["charges"]}
+    for entry in state["charges"]:
+        charges[entry["id"]] = max(entry, charges.get(entry["id"], entry), key=lambda charge: charge["draws"])
+    later = max(state, copy, key=lambda ledger: len(ledger["budget_changes"]))
+    lists = {key: [*state.get(key, ()), *(x for x in copy.get(key, ()) if x not in state.get(key, ()))] for key in ("events", "images")}
+    return state | lists | {"charges": list(charges.values()), "budget": later["budget"], "budget_changes": later["budget_changes"]}
 
 
 def _draws(state: Json, charge: str) -> int:

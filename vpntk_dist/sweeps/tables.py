@@ -15,8 +15,8 @@ from vpntk_dist.sweeps.grid import Cell
 
 NOT_RUN = "not run"
 _NOTE = "Private: measured on real test images, and outside the guarantee. Accuracy in percent, mean ± deviation."
-#: The two kinds of score never share a column.
-_COLUMNS = {"cnn": "CNN from scratch", "linear": "through an extractor"}
+#: Different judges never share a column.
+_COLUMNS = {"cnn": "CNN from scratch", "resnet": "ResNet from scratch", "linear": "through an extractor"}
 
 
 def summarise(cell: Cell, scores: Sequence[Json], names: Sequence[str]) -> Json:

@@ -1,5 +1,10 @@
 """`fit`: from a release to a trained prompt. It never sees the shards, and spends no privacy."""
 
+from collections.abc import Sequence
+from vpntk_dist.common.storage import Json
+from vpntk_dist.privacy.public_images import packings_behind, require_public
+from vpntk_dist.synthesis.generators import paths_read
+from vpntk_dist.synthesis.features_file import describe_extractor
 from vpntk_dist.embedding.views.module_ntk import name_network
 from vpntk_dist.common.tensors import checksum
 import hashlib
@@ -39,6 +44,7 @@ def fit(options: FitSettings) -> FitResult:
     ranks.main(lambda: require_new(out))
     source = ranks.each(lambda: Release.load(options.release))
     name, settings = ranks.each(lambda: check_fit(options, source.recipe.preset))
+    borrowed = ranks.main(lambda: check_generator(options, packings_behind(source.record.get("id"))))
     key = digest([_fingerprint(source), name, asdict(settings), options.generator])
     ranks.agree([key, options.engine, options.micro_batch, options.checkpoint_every])
 
@@ -62,7 +68,10 @@ def fit(options: FitSettings) -> FitResult:
     losses = _train(trainer, checkpoint, options.checkpoint_every)
     state = frozen | under("weight", trainer.engine.state())
     started.float().load_state_dict(state)
-    description = {"prompt": name, "proportions": source.proportions().tolist(), "release": source.describe()}
+    description: Json = {"prompt": name, "proportions": source.proportions().tolist(), "release": source.describe()}
+    description["holds_public_images"] = borrowed
+    if started.output == "features":
+        description["extractor"] = describe_extractor(feature_map.extractor, source.describe())
     ranks.main(lambda: Model(started, description | {"settings": asdict(settings), "losses": losses}).save(out))
     checkpoint.remove()
     loss = losses[-1] if losses else None
@@ -75,6 +84,15 @@ def check_fit(options: FitOptions, preset: str) -> tuple[str, Settings]:
         read_config(options.deepspeed_config)
     name = options.prompt or load_preset(preset).prompt
     return name, load_prompt(name).defaults.overridden(options)
+
+
+def check_generator(options: FitOptions, packings: Sequence[Json], private: Sequence[str | Path] = ()) -> bool:
+    """Refuse a generator that shows private images. Returns whether it shows any folder of images at all."""
+    name = options.generator or ""
+    folders = [] if name.startswith(("icgan:", "diffusers:")) else [path for path in paths_read(name) if path.is_dir()]
+    for folder in folders:
+        require_public(folder, options.generator_is_public, packings, private)
+    return bool(folders)
 
 
 def open_feature_map(release: Release, compute: Compute, extractor: str | None = None) -> FeatureMap:

@@ -1,5 +1,13 @@
 """`sample`: from a trained prompt to a synthetic set."""
 
+import logging
+import shutil
+from itertools import chain
+from vpntk_dist.common.storage import Json
+from vpntk_dist.embedding.compute import Compute
+from vpntk_dist.embedding.feature_map import FeatureMap
+from vpntk_dist.embedding.recipe import Recipe
+from vpntk_dist.synthesis.features_file import describe_extractor, write_features
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -22,6 +30,9 @@ from vpntk_dist.synthesis.model import Model
 from vpntk_dist.synthesis.prompts import FeaturePrompt, Prompt
 from vpntk_shards import write_folders, write_shards
 
+logger = logging.getLogger("vpntk")
+#: Labels are spread and shuffled this many at a time, so that memory does not grow with the count.
+_STRETCH = 2**20
 FOLDERS = "folders.json"
 PREVIEW, PREVIEW_CLASSES, PREVIEW_COLUMNS = "preview.png", 32, 12
 
@@ -40,14 +51,14 @@ def sample(settings: SampleSettings) -> SampleResult:
         raise UserError("This model yields feature vectors, which have no class folders. Leave --format out.")
     ranks.each(lambda: prompt.attach(settings.generator, ranks.device))
     ranks.agree([source.description, count, seed])
-    labels = spread_labels(torch.tensor(source.description["proportions"], dtype=torch.float64), count, seed)
-    chunks = generate(prompt, labels, seed, ranks)
+    ranks.main(lambda: _require_room(source, out, count))
+    chunks = generate(prompt, torch.tensor(source.description["proportions"], dtype=torch.float64), count, seed, ranks)
 
     def write() -> None:
         try:
             if ranks.is_main:
-                _write(source, chunks, labels, out, format)
-        finally:  # Every rank takes part in every round, also when rank 0 cannot write.
+                _write(source, chunks, count, out, format)
+        finally:  # Every rank takes part in every turn, also when rank 0 cannot write.
             for _ in chunks if ranks.size > 1 else ():
                 pass
 
@@ -55,62 +66,102 @@ def sample(settings: SampleSettings) -> SampleResult:
     return SampleResult(synthetic=str(out), output=prompt.output, count=count)
 
 
-def spread_labels(proportions: Tensor, count: int, seed: int) -> Tensor:
+def require_room(model: Path, out: Path, count: int) -> None:
+    """Refuse a count of this model's samples that the disk of `out` cannot hold."""
+    _require_room(Model.load(model), out, count)
+
+
+def _require_room(model: Model, out: Path, count: int) -> None:
+    release = model.description["release"]
+    if isinstance(model.prompt, FeaturePrompt):
+        each = 8 + 4 * len(model.prompt.centre)
+    else:  # A tar's headers and padding, and a PNG of about half the pixels' bytes.
+        each = 2048 + release.get("channels", 3) * release["size"] ** 2 // 2
+    free = shutil.disk_usage(next(path for path in (out.resolve(), *out.resolve().parents) if path.exists())).free
+    if count * each > free:
+        raise UserError(
+            f"{count:,} samples take about {count * each / 1e9:,.1f} GB, and the disk has {free / 1e9:,.1f} GB free. "
+            "Lower --count."
+        )
+
+
+def spread_labels(proportions: Tensor, count: int, *key: object) -> Tensor:
     """Shuffled labels in these proportions, with every class present if the count allows."""
     classes = len(proportions)
     least = int(count >= classes)
     edges = (proportions.cumsum(0) / proportions.sum() * (count - least * classes)).round().long()
     labels = torch.repeat_interleave(edges.diff(prepend=edges.new_zeros(1)) + least)
-    return labels[torch.randperm(count, generator=torch.Generator().manual_seed(seeds.derive("labels", seed)))]
+    return labels[torch.randperm(count, generator=torch.Generator().manual_seed(seeds.derive("labels", *key)))]
 
 
-def generate(prompt: Prompt, labels: Tensor, seed: int, ranks: Ranks) -> Iterator[Tensor]:
-    """The samples in order, as CPU tensors: features [n, d], or uint8 images [n, size, size, 3]. Ranks take turns."""
+def generate(prompt: Prompt, proportions: Tensor, count: int, seed: int, ranks: Ranks) -> Iterator[tuple[Tensor, Tensor]]:
+    """The samples and their labels in order, on the CPU: features [n, d], or uint8 images [n, size, size, 1 or 3].
+
+    Ranks take turns.
+    """
     rows = min(16 * CHUNK, prompt.micro_batch(ranks.device))
-    pieces = [range(start, min(start + rows, len(labels))) for start in range(0, len(labels), rows)]
 
-    def make(piece: range) -> Tensor:
-        noise = noise_rows(piece, prompt.noise_dim, ranks.device, "sample", seed)
+    def make(start: int, labels: Tensor) -> tuple[Tensor, Tensor]:
+        noise = noise_rows(range(start, start + len(labels)), prompt.noise_dim, ranks.device, "sample", seed)
         with torch.no_grad():
-            output = prompt(labels[piece.start : piece.stop].to(ranks.device), noise)
+            output = prompt(labels.to(ranks.device), noise)
         if prompt.output == "images":
             output = output.clamp(0, 1).mul(255).round().byte().permute(0, 2, 3, 1).contiguous()
-        return output.cpu()
+        return output.cpu(), labels.clone()
 
-    with ranks.progress("sample", len(labels), "sample") as bar:
-        for first in range(0, len(pieces), ranks.size):
-            for share in ranks.gather([make(piece) for piece in pieces[first + ranks.rank :][:1]]):
-                for chunk in share:
-                    bar.update(len(chunk))
+    with ranks.progress("sample", count, "sample") as bar:
+        for offset in range(0, count, _STRETCH):
+            labels = spread_labels(proportions, min(_STRETCH, count - offset), seed, *[offset] * bool(offset))
+            for first in range(0, len(labels), rows * ranks.size):
+                start = first + rows * ranks.rank
+                mine = [make(offset + start, labels[start : start + rows])] if start < len(labels) else []
+                for chunk in chain.from_iterable(ranks.gather(mine)):
+                    bar.update(len(chunk[1]))
                     yield chunk
 
 
-def _write(model: Model, chunks: Iterator[Tensor], labels: Tensor, out: Path, format: str) -> None:
+def _write(model: Model, chunks: Iterator[tuple[Tensor, Tensor]], count: int, out: Path, format: str) -> None:
     release = model.description["release"]
-    _, _, classes = parse_description(release, out)
+    recipe, _, classes = parse_description(release, out)
     shown: list[list[np.ndarray]] = [[] for _ in classes[:PREVIEW_CLASSES]]
 
     def images() -> Iterator[tuple[np.ndarray, int]]:
-        for image, label in zip((image for chunk in chunks for image in chunk.numpy()), labels.tolist(), strict=True):
-            if label < len(shown) and len(shown[label]) < PREVIEW_COLUMNS:
-                shown[label].append(image.copy())
-            yield image, label
+        for pixels, labels in chunks:
+            if recipe.channels == 1:
+                pixels = pixels.float().mean(3, keepdim=True).round().byte()
+            for image, label in zip(pixels.numpy(), labels.tolist(), strict=True):
+                if label < len(shown) and len(shown[label]) < PREVIEW_COLUMNS:
+                    shown[label].append(np.repeat(image, 3 // image.shape[2], 2))
+                yield image, label
 
     with new_folder(out) as folder:
         if isinstance(model.prompt, FeaturePrompt):
-            FeatureSet(torch.cat(list(chunks)), labels, model.prompt.centre.cpu(), release).save(folder)
+            write_features(folder, chunks, count, model.prompt.centre.cpu(), release, _extractor(model, recipe))
         else:
             if format == "shards":
-                write_shards(images(), folder, classes, extra={"release": release})
+                write_shards(images(), folder, classes, extra={"release": release}, grey=recipe.channels == 1)
             else:
                 write_folders(images(), folder, classes)
-                write_json(
-                    folder / FOLDERS,
-                    "synthetic folders",
-                    {"classes": classes, "count": len(labels), "release": release},
-                )
+                write_json(folder / FOLDERS, "synthetic folders", {"classes": classes, "count": count, "release": release})
             sheet(shown, release["size"]).save(folder / PREVIEW)
-        write_statement(folder, release, model.prompt.output, model.description.get("holds_public_images", False))
+        write_statement(folder, release, model.prompt.output, _holds_public_images(model))
+
+
+def _holds_public_images(model: Model) -> bool:
+    """A model of format 1 does not say where its bank came from, so any painter with one may."""
+    unsaid = model.description["prompt"] == "painter" and model.prompt.config["bank"] > 0
+    return bool(model.description.get("holds_public_images", unsaid))
+
+
+def _extractor(model: Model, recipe: Recipe) -> Json | None:
+    """How the extractor is fed. A model of format 1 does not say, so its weights are asked."""
+    if "extractor" in model.description:
+        return model.description["extractor"]
+    try:
+        return describe_extractor(FeatureMap(recipe, 1, Compute(torch.device("cpu"))).extractor, model.description["release"])
+    except UserError:
+        logger.warning("The extractor is not at hand, so features.json lacks its mean and deviation. Fit again.")
+        return None
 
 
 def sheet(rows: list[list[np.ndarray]], size: int) -> Image.Image:

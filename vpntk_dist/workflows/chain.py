@@ -1,110 +1,129 @@
-"""The options of the five stages, sorted and checked before any of them runs. `run` and `sweep` share this."""
+"""The five steps from images to scores. `run` and `sweep` differ only in the folder that they give it."""
 
 import logging
-from inspect import signature
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
-
-import torch
+from typing import Any, Protocol
 
 from vpntk_dist.api._steps import Steps
-from vpntk_dist.common.errors import UserError
-from vpntk_dist.common.storage import Json
-from vpntk_dist.embedding.presets import load_preset
-from vpntk_dist.synthesis.generators import load_generator
-from vpntk_dist.synthesis.prompts import load_prompt
+from vpntk_dist.api.pack import PackOptions
+from vpntk_dist.common.ranks import Ranks
+from vpntk_dist.common.storage import Json, write_json
+from vpntk_dist.embedding.custody import checked_guarantee
+from vpntk_dist.embedding.embed import embed
+from vpntk_dist.embedding.ledger_search import find_ledger
+from vpntk_dist.evaluation.evaluate import class_indices, evaluate
+from vpntk_dist.synthesis.fit import check_generator, fit
+from vpntk_dist.synthesis.sample import sample
+from vpntk_dist.workflows.inputs import Inputs, absolute, is_packed
 from vpntk_dist.workflows.packing import pack
-from vpntk_shards import is_celeba, open_shards, splits
+from vpntk_dist.workflows.rehearsal import check_steps, rehearse_steps
+from vpntk_shards import open_shards, source_state
 
 logger = logging.getLogger("vpntk")
-#: These change how a stage runs and not what it makes, so a rerun may change them.
-_FREE = {
-    *(
-        "backend",
-        "precision",
-        "batch_size",
-        "workers",
-        "budget",
-        "classes_are_public",
-        "cache",
-        "fresh_ledger",
-        "generator_is_public",
-        "ntk_network",
-    ),
-    *("engine", "deepspeed_config", "micro_batch", "checkpoint_every"),
-}
+#: What the steps make.
+SHARDS, TEST, RELEASE, MODEL, SYNTHETIC, SCORES = "shards", "test", "release", "model", "synthetic", "scores"
+#: In a step's recorded options, the digest of the files that it read.
+STATE = "state"
 
 
-def decisive(options: Json) -> Json:
-    """Those of a stage's options that decide what it makes."""
-    return {name: value for name, value in options.items() if name not in _FREE}
+class Folder(Protocol):
+    """Where the outputs go. Only rank 0 calls it."""
+
+    private: Path
+    #: The ledger of images that have none yet, if it is not to lie beside the shards.
+    ledger: Path | None
+
+    def place(self, made: str) -> Path: ...
+
+    def is_due(self, made: str, options: Json) -> bool:
+        """Whether an output is still to be made. One that exists must have been made with these options."""
 
 
-def by_stage(steps: Steps) -> dict[str, Json]:
-    return {step: options.keywords() for step, options in vars(steps).items()}
+@dataclass(frozen=True)
+class Chain:
+    inputs: Inputs
+    steps: Steps
+    folder: Folder
+    ranks: Ranks
+
+    def check(self) -> None:
+        """Find the mistakes that need no shards."""
+        self.inputs.check(self.steps)
+        check_steps(self.steps)
+
+    def pack(self) -> tuple[str | Path, str | Path | None]:
+        """The training shards, and the test shards if there are any. This spends nothing."""
+        ranks, inputs, options = self.ranks, self.inputs, self.steps.pack
+        real: str | Path | None = None if options.test_fraction is None else self.place(TEST)
+        shards = self._packed(inputs.source, SHARDS, options, test_out=real)
+        if real is None and (found := ranks.main(lambda: inputs.find_test(shards, options))):
+            real = self._packed(found[0], TEST, found[1])
+        if real is not None:
+            ranks.main(lambda: class_indices(open_shards(shards).manifest.classes, open_shards(real)))
+        return shards, real
+
+    def rehearse(self, shards: str | Path, real: str | Path | None) -> None:
+        """Find all other mistakes that can be known before the charge, by fitting and sampling a made-up release."""
+        ranks, steps = self.ranks, self.steps
+        ranks.main(lambda: checked_guarantee(open_shards(shards), steps.embed))
+        if not ranks.main(self.place(MODEL).exists):
+            packings = [{"shards": str(place)} for place in (shards, real) if place is not None]
+            ranks.main(lambda: check_generator(steps.fit, packings, [*self.inputs.private(), self.folder.private]))
+        if not ranks.main(self.place(RELEASE).exists):
+            scratch = tempfile.TemporaryDirectory(prefix=".rehearsal-", dir=self.folder.private) if ranks.is_main else None
+            try:
+                rehearse_steps(shards, steps, Path(ranks.main(lambda: scratch and scratch.name) or ""), real is not None, ranks)
+            finally:
+                if scratch:
+                    scratch.cleanup()
+
+    def synthesise(self, shards: str | Path) -> None:
+        steps = self.steps
+        release, model, synthetic = map(self.place, (RELEASE, MODEL, SYNTHETIC))
+        made_from = {"source": absolute(self.inputs.source)} if is_packed(self.inputs.source) else {}
+        made_from[STATE] = self.ranks.main(lambda: source_state(shards))
+        self.step(RELEASE, made_from | steps.embed.decisive(), lambda: self._embed(shards, release))
+        self.step(MODEL, steps.fit.decisive(), lambda: fit(release, model, **steps.fit.keywords()))
+        self.step(SYNTHETIC, steps.sample.decisive(), lambda: sample(model, synthetic, **steps.sample.keywords()))
+
+    def score(self, shards: str | Path, real: str | Path) -> Json:
+        return evaluate(self.place(SYNTHETIC), test=real, train=shards, **self.steps.evaluate.keywords())
+
+    def place(self, made: str) -> Path:
+        return self.folder.place(made)
+
+    def step(self, made: str, options: Json, work: Callable[[], object]) -> None:
+        """Do the work on every rank, unless it was done before."""
+        if self.ranks.main(lambda: self.folder.is_due(made, options)):
+            logger.info("Making %s", self.place(made))
+            work()
+
+    def _embed(self, shards: str | Path, release: Path) -> None:
+        options = self.steps.embed
+        if self.folder.ledger and not options.ledger:
+            found = self.ranks.main(
+                lambda: find_ledger(open_shards(shards), options, options.guarantee(), default=self.folder.ledger)
+            )
+            self.ranks.main(lambda: found.copy and found.create(options.guarantee()))
+            options = replace(options, ledger=found.path)
+        result = embed(shards, release, **options.keywords())
+        logger.info("The total in %s is now ε = %.4g at δ = %g.", result.ledger, result.epsilon_spent, result.ledger_delta)
+
+    def _packed(self, images: str | Path, made: str, options: PackOptions, **more: Any) -> str | Path:
+        if is_packed(images):
+            return images
+        place = self.place(made)
+        state = self.ranks.main(lambda: self.inputs.state(images, options))
+        named = {"source": absolute(images), **options.decisive(), STATE: state}
+        self.step(made, named, lambda: self.ranks.main(lambda: _pack(images, place, **options.keywords(), **more)))
+        return place
 
 
-def check_sources(
-    source: str | Path, test: str | Path | None, test_labels: str | Path | None, stages: dict[str, Json]
-) -> None:
-    packing, embedding = stages["pack"], stages["embed"]
-    for path in (source, test):
-        if path is not None and "://" not in str(path) and not Path(path).expanduser().exists():
-            raise UserError(f"{path} does not exist. Check the path.")
-    if test is not None and packing["test_fraction"] is not None:
-        raise UserError("Give either --test or --test-fraction, not both.")
-    if test_labels is not None and (test is None or is_packed(test)):
-        raise UserError("--test-labels is for a --test that is not packed yet. Leave it out.")
-    if is_packed(source):
-        for name, value in packing.items():
-            if name != "ledger" and value != signature(pack).parameters[name].default:
-                raise UserError(
-                    f"{source} is already packed, so --{name.replace('_', '-')} has no effect. Leave it out."
-                )
-    elif not (packing["classes"] or packing["task"] or embedding["classes_are_public"] or is_celeba(source)):
-        raise UserError(
-            "A release publishes the class names. Declare them with --classes, "
-            "or confirm those in the data with --classes-are-public."
-        )
-    elif embedding["unit"] == "person" and not (packing["persons"] or packing["labels"]):
-        raise UserError("--unit person needs to know who is in each image. Say so with --persons FILE.")
-
-
-def check_options(stages: dict[str, Json]) -> None:
-    """Find the later stages' mistakes before any privacy is spent."""
-    embedding, fitting, sampling, scoring = (stages[name] for name in ("embed", "fit", "sample", "evaluate"))
-    prompt = load_prompt(fitting["prompt"] or load_preset(embedding["preset"]).prompt)
-    if prompt.output == "features" and (sampling["format"] == "folders" or scoring["classifier"] == "cnn"):
-        raise UserError(
-            "This preset yields feature vectors. For --format folders or --classifier cnn, use --preset images."
-        )
-    if fitting["generator"]:
-        load_generator(fitting["generator"], torch.device("cpu"), 32)
-
-
-def find_test(
-    source: str | Path, test: str | Path | None, labels: str | Path | None, shards: str | Path, packing: Json
-) -> tuple[str | Path, Json] | None:
-    """Where the test images are, if there are any, and how to pack them into the training set's classes."""
-    if test is None and (is_packed(source) or packing["split"] == "test" or "test" not in splits(source)):
-        return None
-    images = source if test is None else test
-    if is_packed(images):
-        return images, {}
-    offered, same = splits(images), absolute(images) == absolute(source)
-    if same and "test" not in offered:
-        logger.warning("--test is the training set, so the scores will be too high. See --test-fraction.")
-    # A table is not tried on another folder, where the same file names may stand for other images.
-    if labels is None and (same or offered or is_celeba(images) or Path(images).is_file()):
-        labels = packing["labels"]
-    has_attributes = is_celeba(images) or labels is not None or offered or Path(images).is_file()
-    task = packing["task"] if has_attributes else None
-    classes = None if task else open_shards(shards).manifest.classes
-    return images, {"task": task, "labels": labels, "classes": classes, "split": "test" if "test" in offered else None}
-
-
-def is_packed(source: str | Path) -> bool:
-    return "://" in str(source) or (Path(source) / "manifest.json").is_file()
-
-
-def absolute(path: str | Path) -> str:
-    return str(path) if "://" in str(path) else str(Path(path).expanduser().resolve())
+def _pack(source: str | Path, out: Path, **options: Any) -> None:
+    report = pack(source, out, **options)
+    write_json(Path(f"{out}-report.json"), "pack report", report)
+    if findings := [f"{len(report[key])} {key}" for key in ("unreadable", "skipped", "duplicates") if report[key]]:
+        logger.warning("Private: %s. See %s-report.json.", ", ".join(findings), out)

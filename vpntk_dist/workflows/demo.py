@@ -1,5 +1,7 @@
 """`demo`: every step on scikit-learn's bundled digits, with no download."""
 
+from vpntk_dist.privacy.register import public_data
+from vpntk_dist.workflows.output_folder import claimed
 from pathlib import Path
 
 import numpy as np
@@ -26,23 +28,15 @@ def demo(settings: DemoSettings) -> RunResult:
     source = out / "private" / "digits"
 
     def write_source() -> None:
-        run_folder.prepare(out)
         if not source.exists():
             with new_folder(source) as folder:
                 write_digits(folder)
 
-    Ranks.join().main(write_source)
-    return run(
-        source,
-        out,
-        epsilon=EPSILON,
-        count=5000,
-        classes=CLASSES,
-        test_fraction=0.2,
-        size=16,
-        extractor="none",
-        fidelity=0,
-    )
+    ranks = Ranks.join()
+    with claimed(out, Path(run_folder.RECORD).name, run_folder.KIND, run_folder.EMPTY, ranks):
+        ranks.main(write_source)
+    with public_data():
+        return run(source, out, epsilon=EPSILON, count=5000, classes=CLASSES, test_fraction=0.2, size=16, extractor="none", fidelity=0)
 
 
 def write_digits(folder: Path) -> None:

@@ -1,5 +1,7 @@
 """`inspect` and `budget`. They read JSON only, so they answer without loading torch."""
 
+from vpntk_dist.privacy import register
+from vpntk_dist.privacy.statement import stated_guarantee
 from pathlib import Path
 
 from vpntk_dist.api import command
@@ -36,13 +38,14 @@ def _describe(path: str | Path) -> Json:
     for name, kind in _DESCRIPTIONS.items():
         if (place / name).exists():
             description = read_json(place / name, kind)
+            stated_guarantee(description.get("release", description), place)
             if losses := description.pop("losses", None):
                 description["loss"] = losses[-1]
             return {key: value for key, value in description.items() if key != "centre"}
     if "://" in str(path) or (place / "manifest.json").exists():
         return _shards(path)
     if (place / run_folder.RECORD).exists():
-        return run_folder.describe(place)
+        return run_folder.RunFolder(place).describe()
     cause = "is nothing that vpntk wrote" if place.exists() else "does not exist"
     raise UserError(f"{path} {cause}. Give shards, a release, a model, a synthetic set, a run or a ledger.")
 
@@ -62,6 +65,9 @@ def _shards(path: str | Path) -> Json:
     if "release" in manifest.extra:
         return {"kind": "synthetic shards", **found, "release": manifest.extra["release"]}
     ledger = Path(manifest.ledger or Path(shards.location) / "ledger.json")
+    if not ledger.exists():
+        known = (copy for copy in register.copies() if register.shared(copy, manifest.sketch) >= register.SAME)
+        ledger = next((Path(copy["path"]) for copy in known if Path(copy["path"]).exists()), ledger)
     return {
         "kind": "shards",
         "private": "PRIVATE: exact counts.",
