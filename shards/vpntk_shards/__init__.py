@@ -8,7 +8,8 @@ from .contents import Overlap, file_hashes, has_readable_image, most_copies, ove
 from .errors import ShardError
 from .files import image_files
 from .hashes import Hashes
-from .images import decode_square
+from .held_out import options_for_test
+from .images import Reading, decode_square
 from .indexing import index
 from .manifest import Block, Manifest
 from .names import folder_name
@@ -19,6 +20,7 @@ from .report import PackReport
 from .samples import Sample
 from .sources import is_celeba, splits
 from .state import source_state
+from .unlabelled import read_images
 from .writing import write_folders, write_shards
 
 __all__ = [
@@ -27,6 +29,7 @@ __all__ = [
     "Manifest",
     "Overlap",
     "PackReport",
+    "Reading",
     "Sample",
     "ShardError",
     "ShardSet",
@@ -42,9 +45,11 @@ __all__ = [
     "new_folder",
     "new_folders",
     "open_shards",
+    "options_for_test",
     "overlap",
     "pack",
     "plan",
+    "read_images",
     "shard_hashes",
     "sketch",
     "source_state",

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from .errors import ShardError
-from .names import folded
+from .names import folded, number_text
 
 
 def class_indices(labels: Sequence[str], classes: Sequence[str]) -> list[int]:
@@ -16,12 +16,13 @@ def class_indices(labels: Sequence[str], classes: Sequence[str]) -> list[int]:
     spellings = Counter(map(folded, classes))
     loose = {folded(name): index for index, name in enumerate(classes) if spellings[folded(name)] == 1}
     exact = {name: index for index, name in enumerate(classes)}
+    numbers = {number_text(name): index for index, name in enumerate(classes)}
     distinct = dict.fromkeys(labels)
-    if all(map(str.isdecimal, distinct)) and not any(map(str.isdecimal, classes)):
+    if all(map(str.isdecimal, distinct)) and not any(map(str.isdecimal, numbers)):
         exact = {str(index): index for index in range(len(classes))}
     indices = {}
     for label in distinct:
-        index = exact.get(label, loose.get(folded(label)))
+        index = exact.get(label, loose.get(folded(label), numbers.get(label)))
         if index is None:
             raise ShardError(
                 f"The source has the label {label!r}, which is not among the classes ({excerpt(classes)}). "

@@ -5,9 +5,7 @@ user's cache.
 """
 
 import hashlib
-import os
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,8 +22,8 @@ from .hashes import HASHES, Hashes
 from .images import content_hash, decode_square
 from .reading import ShardSet
 from .store import Store
+from .threads import in_threads
 
-_THREADS = min(os.cpu_count() or 1, 16)
 # Fewer images are decoded in a few seconds, and leave no trace in the cache.
 _WORTH_CACHING = 5_000
 
@@ -66,8 +64,7 @@ def file_hashes(files: Iterable[str | Path]) -> np.ndarray:
     def hashed(file: str | Path) -> int:
         return content_hash(read_image_file(Path(file)))
 
-    with ThreadPoolExecutor(_THREADS) as pool:
-        return np.fromiter(pool.map(hashed, files), np.uint64)
+    return np.fromiter(in_threads(hashed, files), np.uint64)
 
 
 def overlap(test: ShardSet, train: ShardSet) -> Overlap:
@@ -102,6 +99,5 @@ def _decoded_hashes(shards: ShardSet) -> np.ndarray:
         return np.array([content_hash(sample.data) for sample in shards.read(block)], np.uint64)
 
     count = len(shards.blocks)
-    with ThreadPoolExecutor(_THREADS) as pool:
-        blocks = tqdm(pool.map(hashed, range(count)), total=count, desc="hash", unit="block", disable=None)
-        return np.concatenate([np.empty(0, np.uint64), *blocks])
+    blocks = tqdm(in_threads(hashed, range(count)), total=count, desc="hash", unit="block", disable=None)
+    return np.concatenate([np.empty(0, np.uint64), *blocks])

@@ -11,6 +11,8 @@ from .limits import check_file_size
 IMAGE_EXTENSIONS = frozenset(
     {"jpg", "jpeg", "jpe", "jfif", "png", "tif", "tiff", "webp", "bmp", "gif", "ppm", "pgm", "pbm", "jp2", "avif"}
 )
+DICOM_EXTENSIONS = frozenset({"dcm", "dicom", "dic", "ima"})
+TABLE_EXTENSIONS = (".csv", ".tsv", ".jsonl", ".xlsx", ".parquet")
 _SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found")
 
 
@@ -32,6 +34,17 @@ def has_image_extension(name: str) -> bool:
     return bool(dot) and extension.lower() in IMAGE_EXTENSIONS
 
 
+def without_extension(name: str) -> str:
+    """Only the extension of an image is taken off: DICOM files are often named like `1.2.840.7`."""
+    stem, dot, extension = name.rpartition(".")
+    return stem if dot and (extension.lower() in IMAGE_EXTENSIONS or extension.lower() in DICOM_EXTENSIONS) else name
+
+
+def is_dicom(start: bytes) -> bool:
+    """By the mark after the preamble or, in an old file without one, by the first tag."""
+    return start[128:132] == b"DICM" or (start[:2] in (b"\x02\0", b"\x08\0") and start[3:4] == b"\0")
+
+
 def list_folder(root: Path) -> Listing:
     """List a folder and all below it. Links are followed, and hidden folders are not entered."""
     listing = Listing(root, [], [])
@@ -40,7 +53,13 @@ def list_folder(root: Path) -> Listing:
             (listing.images if is_image else listing.others).append(name)
     except OSError as error:
         raise ShardError(f"Cannot list {error.filename}: {error.strerror}. Give a folder that you can read.") from error
-    listing.images.sort()
+    # A DICOM file with its conversion beside it would count twice.
+    converted = {without_extension(name) for name in listing.images if has_image_extension(name)}
+    originals = {
+        name for name in listing.images if not has_image_extension(name) and without_extension(name) in converted
+    }
+    listing.others.extend(originals)
+    listing.images[:] = sorted(name for name in listing.images if name not in originals)
     listing.others.sort()
     return listing
 
@@ -60,6 +79,20 @@ def read_image_file(path: Path) -> bytes:
         return b""
 
 
+def _is_image(entry: os.DirEntry[str]) -> bool:
+    """Scanners also write DICOM files without an extension, or with a number for one."""
+    if without_extension(entry.name) != entry.name:
+        return True
+    _, dot, extension = entry.name.rpartition(".")
+    if (dot and extension.isalpha() and extension.lower() != "img") or entry.name.upper() == "DICOMDIR":
+        return False
+    try:
+        with Path(entry).open("rb") as file:
+            return is_dicom(file.read(132))
+    except OSError:
+        return False
+
+
 def _walk(folder: Path, prefix: str, ancestors: tuple[Path, ...]) -> Iterator[tuple[str, bool]]:
     with os.scandir(folder) as entries:
         for entry in entries:
@@ -67,7 +100,7 @@ def _walk(folder: Path, prefix: str, ancestors: tuple[Path, ...]) -> Iterator[tu
             if is_hidden(entry.name):
                 yield name, False
             elif not entry.is_dir():
-                yield name, has_image_extension(entry.name) and entry.is_file()
+                yield name, entry.is_file() and _is_image(entry)
             elif (target := Path(entry).resolve()) in ancestors:
                 yield name, False
             else:

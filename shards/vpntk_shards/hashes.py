@@ -4,11 +4,13 @@ import hashlib
 from array import array
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import safetensors.numpy
 
-from .manifest import Manifest
+if TYPE_CHECKING:
+    from .manifest import Manifest
 
 HASHES = "hashes.safetensors"
 SKETCH_SIZE = 256
@@ -58,7 +60,7 @@ class Hashes:
         """The lowest distinct content hashes. Sets that share many pictures share some of these, in any order."""
         return tuple(f"{value:016x}" for value in np.unique(self.content[self.readable])[:SKETCH_SIZE].tolist())
 
-    def save(self, folder: Path, manifest: Manifest) -> Manifest:
+    def save(self, folder: Path, manifest: "Manifest") -> "Manifest":
         """Write the hashes into a folder, and return the manifest with their checksum and their summary."""
         data = safetensors.numpy.save({name: value for name, value in vars(self).items() if value is not None})
         (folder / HASHES).write_bytes(data)

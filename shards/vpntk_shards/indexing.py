@@ -1,12 +1,13 @@
 """`index`: a manifest for WebDataset tars that already exist."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from .atomic import free_path, new_folder, write_errors
 from .errors import ShardError
 from .hashes import HashList
-from .images import content_hash, storable
+from .images import Converted, Reading, convert
 from .limits import checked_classes
 from .manifest import Manifest
 from .packing import ledger_path
@@ -47,14 +48,14 @@ def index(
     hashes = HashList()
     for shard, samples in scan(store, len(names), _look):
         shards.append(shard)
-        for key, (label, digest) in samples.items():
+        for key, (label, image) in samples.items():
             keys.append(key)
             class_counts[label] += 1
-            findings.add(key, digest)
-            hashes.add(digest, digest)
+            findings.add(key, image)
+            hashes.add(image.content, image.stored)
     if not keys:
         raise ShardError(f"The tars in {tars} hold no samples. Each needs an image, such as KEY.jpg, and a KEY.cls.")
-    findings.require_readable(len(keys), min_readable)
+    findings.check(min_readable)
     manifest = Manifest(
         classes=names,
         count=len(keys),
@@ -75,11 +76,9 @@ def index(
         classes=list(names),
         class_counts=class_counts,
         persons=manifest.persons,
-        unreadable=findings.unreadable,
-        duplicates=findings.duplicates,
-        most_copies=manifest.most_copies or 0,
+        **findings.summary(grey, manifest.most_copies or 0, []),
     )
 
 
-def _look(sample: Sample) -> tuple[int, int]:
-    return sample.label, content_hash(sample.data) if storable(sample.key, sample.data) else 0
+def _look(sample: Sample) -> tuple[int, Converted]:
+    return sample.label, replace(convert(sample.key, sample.data, Reading()), data=b"")

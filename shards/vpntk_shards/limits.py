@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from .errors import ShardError
 
 MAX_PIXELS = 80_000_000
+MAX_VALUES = 4 * MAX_PIXELS
 MAX_FILE_BYTES = 256 * 2**20
 MAX_CLASSES = 10_000
 
@@ -20,9 +21,13 @@ def check_file_size(name: object, size: int, limit: int = MAX_FILE_BYTES) -> Non
         raise ShardError(f"{name} has {size:,} bytes, and the limit is {limit // 2**20} MiB. Shrink or remove it.")
 
 
-def check_pixels(name: object, width: int, height: int) -> None:
+def check_pixels(name: object, width: int, height: int, bands: int = 1) -> None:
     if width * height > MAX_PIXELS:
         raise ShardError(f"{name} has {width}×{height} pixels, and the limit is {MAX_PIXELS:,}. Shrink or tile it.")
+    if width * height * bands > MAX_VALUES:
+        raise ShardError(
+            f"{name} has {bands:,} bands of {width}×{height} pixels, and the limit is {MAX_VALUES:,} values. Tile it."
+        )
 
 
 def check_class_count(count: int) -> None:

@@ -12,6 +12,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from .errors import ShardError
+from .images import Reading
 from .limits import BLOCK_SAMPLES, MAX_BLOCK_BYTES, checked_classes
 
 FORMAT_VERSION = 1
@@ -52,8 +53,10 @@ class Manifest:
     extra: dict[str, Any] = field(default_factory=dict)
     # The folder or URL of the tars, where they do not lie beside the manifest.
     tars: str | None = None
-    # Whether the images are to be read as one channel.
+    # How the images were read: see `reading`. The range and the bands are already applied.
     grey: bool = False
+    range: tuple[float, ...] | None = None
+    bands: tuple[int, ...] | None = None
     # What `pack` and `index` found. Other writers leave these out, and `contents.py` works them out.
     readable: int | None = None
     most_copies: int | None = None
@@ -63,6 +66,11 @@ class Manifest:
 
     def blocks(self) -> Iterator[Block]:
         return chain.from_iterable(shard.blocks for shard in self.shards)
+
+    @property
+    def reading(self) -> Reading:
+        """The public options by which other files must be read, to look like these images."""
+        return Reading(self.range, self.bands, self.grey)
 
     @cached_property
     def fingerprint(self) -> str:

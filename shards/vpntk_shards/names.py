@@ -1,13 +1,18 @@
-"""Names as text: class names as folder names, and the file names of a table as files."""
+"""Names as text: class names as folder names, and the spellings of numbers, splits and absent values."""
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from urllib.parse import unquote
 
-from .errors import ShardError
-from .files import has_image_extension
-
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("valid", "val", "validation", "validate"), "valid"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+# What R, pandas, databases and spreadsheets write for a value that they do not have.
+_UNKNOWN = ("", "na", "nan", "n/a", "<na>", "null", "\\n", "#n/a", "#ref!", "#value!", "#div/0!", "#name?", "#num!")
+_WHOLE_NUMBER = re.compile(r"(?:\+|(-))?(\d+)(?:\.0*|,00?)?")
 _UNSAFE = re.compile(r"[^\w .,()-]|^[ ._-]|[ .]\Z")
 
 
@@ -37,50 +42,23 @@ def in_order(labels: Iterable[str]) -> list[str]:
     return sorted(set(labels), key=lambda label: (0, len(label), label) if label.isdecimal() else (1, 0, label))
 
 
-def _plain(name: str) -> str:
-    return composed(name).replace("\\", "/").removeprefix("./")
+def number_text(text: str) -> str:
+    """One spelling of a whole number: `1.0`, `1,0`, `+1` and a full-width `１` are `1`. Other text is left as it is."""
+    match = _WHOLE_NUMBER.fullmatch(unicodedata.normalize("NFKC", text).replace("−", "-"))
+    return text if match is None else (match[1] or "") + "".join(str(int(digit)) for digit in match[2])
 
 
-def _stem(name: str) -> str:
-    name = _plain(name).casefold()
-    return name.rpartition(".")[0] if has_image_extension(name) else name
+def is_unknown(text: str) -> bool:
+    return unicodedata.normalize("NFKC", text).strip().casefold() in _UNKNOWN
 
 
-class FileNames:
-    """Finds the file that a table's cell means.
+def split_key(text: str) -> str:
+    """`train`, `valid` or `test` for any of their spellings, and any other name in lower case."""
+    key = number_text(text.strip()).casefold()
+    return SPLIT_NAMES.get(key, key)
 
-    An exact path wins. Failing that, letter case may differ, then the image extension, and last a bare name
-    may stand for a file in a subfolder. A cell that fits several files is refused.
-    """
 
-    _FORMS: tuple[Callable[[str], str], ...] = (
-        _plain,
-        lambda name: _plain(name).casefold(),
-        _stem,
-        lambda name: _stem(name).rpartition("/")[2],
-    )
-    _SEVERAL = -1
-
-    def __init__(self, names: Sequence[str]) -> None:
-        self._names = names
-        self._indexes: list[dict[str, int]] = []
-
-    def find(self, cell: str) -> int | None:
-        """The position of the file among the names, or None."""
-        plain, stem = _plain(cell), _stem(cell)
-        for level, wanted in enumerate((plain, plain.casefold(), stem, stem)):
-            position = self._index(level).get(wanted)
-            if position == self._SEVERAL:
-                fits = [name for name in self._names if self._FORMS[level](name) == wanted]
-                raise ShardError(f"{cell!r} could be {fits[0]!r} or {fits[1]!r}. Give each file's full relative path.")
-            if position is not None:
-                return position
-        return None
-
-    def _index(self, level: int) -> dict[str, int]:
-        if level == len(self._indexes):
-            index: dict[str, int] = {}
-            for position, key in enumerate(map(self._FORMS[level], self._names)):
-                index[key] = self._SEVERAL if key in index else position
-            self._indexes.append(index)
-        return self._indexes[level]
+def split_named_in(path: str) -> str | None:
+    """The split that a word of a path names, as in `data/train_images`. The last such word counts."""
+    named = [SPLIT_NAMES[word] for word in re.split(r"[^a-z]+", path.lower()) if word in SPLIT_NAMES]
+    return named[-1] if named else None

@@ -1,24 +1,29 @@
 """`pack`: from a source of labelled images to shards."""
 
 import hashlib
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from tqdm import tqdm
 
 from .atomic import free_path, new_folders, write_errors
 from .classes import class_indices
+from .contact_sheet import CONTACT_SHEET, ContactSheet
 from .errors import ShardError
-from .hashes import UNREADABLE, HashList
-from .images import content_hash, storable
+from .hashes import HashList
+from .images import Converted, Reading, convert
+from .images.picture import NO_PIXELS
 from .limits import checked_classes
 from .manifest import Manifest
 from .names import composed
-from .persons import with_persons
+from .persons import Owners, with_persons
 from .report import Findings, PackReport
 from .sources import Options, Source, open_source
 from .sources.links import without_links
 from .tars import TarWriter
+from .threads import in_threads
 
 
 def pack(
@@ -34,6 +39,13 @@ def pack(
     test_fraction: float | None = None,
     test_out: str | Path | None = None,
     ledger: str | Path | None = None,
+    file_column: str | None = None,
+    label_column: str | None = None,
+    person_column: str | None = None,
+    split_column: str | None = None,
+    no_persons: bool = False,
+    range: Sequence[float] | None = None,
+    bands: Sequence[int] | None = None,
     grey: bool = False,
     copies_as_one: bool = False,
     min_readable: float = 0.5,
@@ -44,72 +56,146 @@ def pack(
     Args:
         source: Class folders, a CelebA root, an image folder with `labels`, Parquet, or a MedMNIST `.npz`.
         out: A new or empty folder. It gets mode 0700.
-        task: For CelebA's attributes: `gender`, `hair` or the name of one. It declares the classes.
+        task: A finding or attribute, whose absence and presence are the classes; for CelebA also `gender` or `hair`.
+            It declares the classes.
         split: `train`, `valid` or `test`, where the source has splits. The default is `train`.
-        labels: A table with the columns `file`, `label` and, if known, `person`. For Parquet, a column's name.
+        labels: A table of files and labels: CSV, TSV, JSONL, Parquet or xlsx. For a Parquet source, a column's name.
         classes: The class names in index order. This declares them, and keeps those without images.
-        persons: A table of files and persons. For Parquet, it may be a column's name.
+        persons: A table of files and persons. For a Parquet source, it may be a column's name.
         shard_size: Images in each tar.
         test_fraction: The expected share of images, or of persons if they are known, that goes to `test_out`.
         test_out: A second new or empty folder.
         ledger: The ledger that releases from these shards are charged to. Only its path is recorded.
-        grey: Mark the set as grey, so that it is read as one channel.
+        file_column: The column of file names or ids, if it is not `file`.
+        label_column: The column of labels, if it is not `label`; or `A,B,…`, for a column of flags for each class.
+        person_column: The column of persons, if it is not `person`.
+        split_column: The column of splits, if it is not `split`.
+        no_persons: Take no persons from a column or from DICOM's `PatientID`.
+        range: The values that become black and white. It is public, and replaces a DICOM file's window.
+        bands: The bands, counted from 1, that become red, green and blue, or one that becomes grey.
+        grey: Read the images as one channel.
         copies_as_one: Pack each picture once, so that all its copies are one unit.
         min_readable: Refuse the source if a smaller share of its images can be read.
         keep_links: Pack a file once for each link to it. This is for benchmarks: such an image counts several times.
     """
     outs = _outputs(out, test_out, test_fraction)
+    reading = Reading.from_json({"range": range, "bands": bands, "grey": grey or len(bands or ()) == 1})
     declared = None if classes is None else checked_classes(classes)
-    found = open_source(source, Options(task, split, _path(labels), _path(persons), declared is not None))
+    options = Options(
+        task=task,
+        split=split,
+        labels=_path(labels),
+        persons=_path(persons),
+        classes=declared,
+        file_column=file_column,
+        label_column=label_column,
+        person_column=person_column,
+        split_column=split_column,
+        no_persons=no_persons,
+    )
+    found = open_source(source, options)
     found = found if keep_links else without_links(found)
-    names = declared or checked_classes(found.classes)
-    indices = class_indices(found.labels, names)
-    findings = Findings()
-    with write_errors(outs[0]), new_folders(outs, mode=0o700) as stages:
-        writers = [TarWriter(stage, shard_size) for stage in stages]
-        hashes = [HashList() for _ in stages]
-        members = _write(found, indices, writers, hashes, test_fraction, copies_as_one, findings)
-        findings.require_readable(len(indices), min_readable)
-        manifests = []
-        for stage, writer, hashed, rows in zip(stages, writers, hashes, members, strict=True):
-            if not rows:
-                raise ShardError(f"--test-fraction {test_fraction} leaves one side empty. Choose one nearer to 0.5.")
-            manifest = Manifest(
-                classes=names,
-                count=len(rows),
-                classes_declared=declared is not None or task is not None,
-                ledger=ledger_path(ledger),
-                grey=grey,
-                shards=writer.finish(),
+    blank = Manifest(
+        classes=declared or checked_classes(found.classes),
+        count=0,
+        classes_declared=declared is not None or task is not None,
+        ledger=ledger_path(ledger),
+        grey=reading.grey,
+        range=reading.range,
+        bands=reading.bands,
+    )
+    indices = class_indices(found.labels, blank.classes)
+    findings, sheet, owners = Findings(), ContactSheet(blank.classes), Owners(found.persons, no_persons)
+    with (
+        write_errors(outs[0]),
+        new_folders(outs, mode=0o700) as drafts,
+        warnings.catch_warnings(action="ignore"),  # Decoders warn of every odd tag.
+    ):
+        sides = [_Side(draft, shard_size, blank) for draft in drafts]
+        for row, image, id_ in _converted(found, reading):
+            name = found.names[row]
+            findings.add(name, image)
+            person = owners.of(row, name, image)
+            if copies_as_one and owners.is_copy(name, image, person):
+                continue
+            # With one copy kept, its name would depend on which others there are.
+            unit = person or (f"{image.content:x}" if copies_as_one else id_)
+            is_test = test_fraction is not None and _position(unit) < test_fraction
+            sides[is_test].add(image, indices[row], person)
+            if not is_test:
+                sheet.add(image, indices[row])
+        findings.check(min_readable)
+        if not findings.count:
+            raise ShardError(f"{source} holds only DICOM objects without pixels, such as reports. Check the path.")
+        if not all(side.writer.count for side in sides):
+            raise ShardError(
+                f"--test-fraction {test_fraction} leaves one side empty. Choose one nearer to 0.5"
+                + (", and check that the images are of several persons." if owners.are_known else ".")
             )
-            owners = None if found.persons is None else [found.persons[row] for row in rows]
-            if owners is not None:
-                manifest = with_persons(manifest, owners)
-            manifest = hashed.finish(owners).save(stage, manifest)
-            manifest.save(stage)
-            manifests.append(manifest)
-    class_counts = [0] * len(names)
-    for row in members[0]:
-        class_counts[indices[row]] += 1
+        manifest, *_ = [side.finish(owners.are_known) for side in sides]
+        sheet.save(drafts[0])
     return PackReport(
-        count=manifests[0].count,
-        test_count=sum(map(len, members[1:])),
-        classes=list(names),
-        class_counts=class_counts,
-        persons=manifests[0].persons,
+        count=manifest.count,
+        test_count=sum(side.writer.count for side in sides[1:]),
+        classes=list(manifest.classes),
+        class_counts=sides[0].class_counts,
+        persons=manifest.persons,
         missing=found.missing,
         left_out=found.left_out,
         skipped=found.skipped,
-        unreadable=findings.unreadable,
-        duplicates=findings.duplicates,
-        most_copies=manifests[0].most_copies or 0,
-        copies_dropped=len(indices) - sum(map(len, members)),
+        copies_dropped=findings.count - sum(side.writer.count for side in sides),
         linked=found.linked,
+        contact_sheet=str(outs[0] / CONTACT_SHEET),
+        **findings.summary(reading.grey, manifest.most_copies or 0, found.all_notes()),
     )
 
 
 def ledger_path(ledger: str | Path | None) -> str | None:
     return None if ledger is None else str(Path(ledger).expanduser().resolve())
+
+
+class _Side:
+    """The main output or the test output, while it is written."""
+
+    def __init__(self, folder: Path, shard_size: int, blank: Manifest) -> None:
+        self.writer = TarWriter(folder, shard_size)
+        self.class_counts = [0] * len(blank.classes)
+        self._folder, self._blank = folder, blank
+        self._hashes = HashList()
+        self._persons: list[str] = []
+
+    def add(self, image: Converted, label: int, person: str) -> None:
+        self.writer.add(image.extension, image.data, label)
+        self.class_counts[label] += 1
+        self._hashes.add(image.content, image.stored)
+        self._persons.append(person)
+
+    def finish(self, has_persons: bool) -> Manifest:
+        manifest, persons = replace(self._blank, count=self.writer.count, shards=self.writer.finish()), None
+        if has_persons:
+            # Only an unreadable DICOM file has none. It adds nothing, and so is a unit of its own.
+            persons = [person or f"\0{self._folder.name}{row}" for row, person in enumerate(self._persons)]
+            manifest = with_persons(manifest, persons)
+        manifest = self._hashes.finish(persons).save(self._folder, manifest)
+        manifest.save(self._folder)
+        return manifest
+
+
+def _converted(source: Source, reading: Reading) -> Iterator[tuple[int, Converted, str]]:
+    """Each image's row, its packed form, and the id that places it in a test split."""
+
+    def work(item: tuple[int, bytes]) -> tuple[int, Converted, str]:
+        row, data = item
+        id_ = source.names[row] if source.ids is None else source.ids[row] or hashlib.sha256(data).hexdigest()[:32]
+        return row, convert(source.names[row], data, reading), id_
+
+    images = in_threads(work, enumerate(source.images))
+    with tqdm(images, total=len(source.names), desc="pack", unit="image", disable=None) as bar:
+        for row, image, id_ in bar:
+            if image.fault == NO_PIXELS:
+                source.skipped.append(source.names[row])
+            else:
+                yield row, image, id_
 
 
 def _path(path: str | Path | None) -> Path | None:
@@ -127,36 +213,6 @@ def _outputs(out: str | Path, test_out: str | Path | None, test_fraction: float 
     if main.is_relative_to(test) or test.is_relative_to(main):
         raise ShardError("--out and --test-out overlap. Give two separate folders.")
     return [main, test]
-
-
-def _write(
-    source: Source,
-    indices: list[int],
-    writers: list[TarWriter],
-    hashes: list[HashList],
-    test_fraction: float | None,
-    copies_as_one: bool,
-    findings: Findings,
-) -> list[list[int]]:
-    """Give each image to the main writer or the test writer. Returns the source's rows that each got."""
-    members: list[list[int]] = [[] for _ in writers]
-    first: dict[int, int] = {}
-    with tqdm(source.images, total=len(indices), desc="pack", unit="image", disable=None) as images:
-        for row, (name, label, data) in enumerate(zip(source.names, indices, images, strict=True)):
-            stored, digest = storable(name, data), content_hash(data)
-            findings.add(name, digest)
-            if copies_as_one and digest != UNREADABLE and first.setdefault(digest, row) != row:
-                continue
-            side = 0
-            if test_fraction is not None:
-                unit = source.persons[row] if source.persons else source.ids[row] if source.ids else name
-                unit = unit or hashlib.sha256(data).hexdigest()[:32]
-                side = int(_position(unit) < test_fraction)
-            extension, data = stored or ("jpg", data)
-            writers[side].add(extension, data, label)
-            hashes[side].add(digest, digest)
-            members[side].append(row)
-    return members
 
 
 def _position(unit: str) -> float:

@@ -6,12 +6,13 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from .files import is_hidden, list_folder
+from .files import TABLE_EXTENSIONS, is_hidden, list_folder
 from .manifest import MANIFEST
 from .reading import open_shards
 
-_TABLES = (".csv", ".tsv", ".txt", ".jsonl", ".xlsx")
-_ARRAYS = (".parquet", ".npz")
+_SOURCE_FILES = (*TABLE_EXTENSIONS, ".txt", ".npz")
+# These may hold the images themselves.
+_LARGE = (".parquet", ".npz")
 
 
 def source_state(
@@ -33,7 +34,7 @@ def source_state(
     files = {"": path}
     if path.is_dir():
         listing = list_folder(path.resolve())
-        tables = [name for name in listing.others if name.lower().endswith(_TABLES + _ARRAYS)]
+        tables = [name for name in listing.others if name.lower().endswith(_SOURCE_FILES)]
         outside = tuple(f"{Path(folder).expanduser().resolve()}/" for folder in ignore)
         files = {
             name: listing.root / name
@@ -42,7 +43,8 @@ def source_state(
         }
     digest = hashlib.sha256()
     for name, file in files.items():
-        digest.update(os.fsencode(f"{name}\0{_state(file, file.suffix.lower() in _TABLES)}\0"))
+        is_table = file.suffix.lower() in _SOURCE_FILES and file.suffix.lower() not in _LARGE
+        digest.update(os.fsencode(f"{name}\0{_state(file, is_table)}\0"))
     for option in ("labels", "persons"):
         if (given := (options or {}).get(option)) is not None:
             digest.update(f"{option}\0{_state(Path(given).expanduser(), True)}\0".encode())

@@ -72,4 +72,4 @@ def _encoded(samples: Iterable[tuple[np.ndarray, int]], class_count: int) -> Ite
             )
         if not 0 <= label < class_count:
             raise ShardError(f"A label must be a class index from 0 to {class_count - 1}, not {label}.")
-        yield encode_png(pixels[..., 0] if pixels.shape[2] == 1 else pixels), int(label)
+        yield encode_png(pixels), int(label)

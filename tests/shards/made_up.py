@@ -6,7 +6,7 @@ import tarfile
 import numpy as np
 from PIL import Image
 
-from vpntk_shards import open_shards
+from vpntk_shards import decode_square, open_shards
 
 ATTRIBUTES = ["Black_Hair", "Blond_Hair", "Brown_Hair", "Male", "Wearing_Hat"]
 # Hair: 3 black, 1 blond, 2 brown, one with no colour and one with two. Gender: 5 female, 3 male.
@@ -56,6 +56,32 @@ def members(numbers, prefix=""):
 def read_all(location):
     shards = open_shards(location)
     return [sample for block in range(len(shards.blocks)) for sample in shards.read(block)]
+
+
+def shown(location):
+    """Each packed image, as a model sees it."""
+    return [decode_square(sample.data, 64) for sample in read_all(location)]
+
+
+def dicom(values, bits=None, form="MONOCHROME2", syntax=None, encode=None, preamble=True, **tags):
+    """A DICOM file. With `encode`, that function compresses the frame; otherwise pydicom does."""
+    import pydicom
+
+    data = pydicom.Dataset()
+    data.SOPClassUID, data.SOPInstanceUID = pydicom.uid.SecondaryCaptureImageStorage, "1.2.3"
+    data.PatientID, data.PatientName = "SECRET-1", "Secret^Name"
+    data.set_pixel_data(values, form, bits or 8 * values.itemsize, generate_instance_uid=False)
+    data.update(tags)
+    if encode:
+        data.PixelData = pydicom.encaps.encapsulate([encode(values)])
+        data["PixelData"].VR, data.file_meta.TransferSyntaxUID = "OB", syntax
+    elif syntax:
+        data.compress(syntax)
+    buffer = io.BytesIO()
+    if not preamble:
+        del data.file_meta
+    data.save_as(buffer, enforce_file_format=preamble, implicit_vr=None if preamble else True)
+    return buffer.getvalue()
 
 
 def contents(location):

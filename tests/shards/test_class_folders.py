@@ -68,12 +68,6 @@ def test_unreadable_images_and_duplicates_are_packed_and_reported(source, tmp_pa
     assert report.count == len(read_all(tmp_path / "out")) == 6
 
 
-def test_a_folder_of_splits_is_not_taken_for_classes(tmp_path):
-    source = lay_out(tmp_path / "source", ["train/cat/a.png", "test/cat/b.png"])
-    with pytest.raises(ShardError, match=r"splits, not classes.*source/train"):
-        pack(source, tmp_path / "out")
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -82,7 +76,7 @@ def test_a_folder_of_splits_is_not_taken_for_classes(tmp_path):
         ({"classes": ["cat", "dog", ""]}, "not a class name"),
         ({"classes": "cat,dog"}, "must be a list"),
         ({"classes": [str(n) for n in range(10_001)]}, "the limit is 10,000"),
-        ({"split": "test"}, "--split does not apply"),
+        ({"split": "test"}, "It has none: leave --split out"),
         ({"task": "gender"}, "no CelebA label file"),
         ({"labels": "absent.csv"}, "Cannot read the table absent.csv"),
         ({"shard_size": 0}, "at least 1"),

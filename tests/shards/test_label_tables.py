@@ -61,14 +61,13 @@ def test_declared_classes_match_in_any_case_or_by_index(pack_with, labels):
         ("a.1.png,cat\n", "no header with the columns"),
         ("file,label,Label\na.1.png,a,b\n", "2 columns named 'label'"),
         (TABLE + "a.1.png,dog,p1\n", "line 5: 'a.1.png' is listed again"),
-        (TABLE.replace("sea lake", ""), "line 3: 'b é.png' has no label"),
         (TABLE.replace("p2", "#N/A"), "line 4: 'sub/c.png' has no person"),
         (TABLE.replace("sea lake", "sea, lake"), "line 3: 4 cells under 3 columns"),
         (TABLE.replace("sea lake", '"sea lake'), "Check the quotes"),
         (TABLE.replace("sea lake", "Café"), "'Café' and 'café'"),
         (b"PK\x03\x04" + bytes(50), "Save it as CSV"),
     ],
-    ids=["header", "columns", "twice", "label", "person", "separator", "quote", "case", "excel"],
+    ids=["header", "columns", "twice", "person", "separator", "quote", "case", "excel"],
 )
 def test_ambiguous_tables_are_refused(pack_with, table, message):
     with pytest.raises(ShardError, match=message):

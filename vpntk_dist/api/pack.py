@@ -18,13 +18,28 @@ class ImageOptions(Ledgered):
 
 
 class PackOptions(ImageOptions):
-    task: str | None = option("gender|hair|ATTRIBUTE", "what CelebA's classes are", default=None)
+    task: str | None = option(
+        "FINDING|gender|hair", "make the classes not_FINDING and FINDING, or CelebA's", default=None
+    )
     split: str | None = option("train|valid|test", "where the source has splits (default train)", default=None)
     labels: str | Path | None = option(
-        "FILE", "a table with the columns file, label and, if known, person", default=None
+        "FILE", "a table of files, labels and, if known, persons: CSV, TSV, JSONL, Parquet or xlsx", default=None
     )
     classes: Sequence[str] | None = option("A,B,…", "declare the class names, in index order", default=None)
     persons: str | Path | None = option("FILE", "a table of files and persons", default=None)
+    file_column: str | None = option("NAME", "the column of file names or ids (default file)", default=None)
+    label_column: str | None = option(
+        "NAME|A,B,…", "the column of labels (default label), or one column of flags for each class", default=None
+    )
+    person_column: str | None = option("NAME", "the column of persons (default person)", default=None)
+    split_column: str | None = option("NAME", "the column of splits (default split)", default=None)
+    no_persons: bool = option("", "take no persons from a column or from DICOM's PatientID", default=False)
+    range: Sequence[float] | None = option(
+        "LOW,HIGH", "the public values that become black and white, such as --range=-1000,1000", default=None
+    )
+    bands: Sequence[int] | None = option(
+        "R,G,B", "the bands of a multispectral file, counted from 1; or one, for grey", default=None
+    )
     shard_size: int = option("IMAGES", "images in each tar", default=4096)
     test_fraction: float | None = option("F", "the share of images, or of persons, set aside for testing", default=None)
     copies_as_one: bool = option("", "pack each picture once, so that its copies are one unit", default=False)
@@ -49,6 +64,17 @@ class PackResult(Result):
     classes: list[str]
     class_counts: list[int]
     persons: int | None
+    missing: int
+    left_out: int
+    skipped: list[str]
+    unreadable: list[str]
+    unreadable_by_cause: dict[str, list[str]]
+    duplicates: list[list[str]]
+    most_copies: int
+    copies_dropped: int
+    linked: list[str]
+    contact_sheet: str | None
+    notes: list[str]
 
 
 PLUGIN = PackSettings

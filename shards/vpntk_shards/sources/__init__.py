@@ -3,26 +3,29 @@
 from pathlib import Path
 
 from ..errors import ShardError
-from ..files import list_folder
-from ..images import dicom_error
+from ..files import Listing, list_folder
 from ..persons import read_persons
 from . import celeba, class_folders, label_table, npz, parquet
-from .base import Options, Source
+from .base import NothingToPackError, Options, Source
 from .celeba import is_celeba
+from .tasks import is_named_task
 
-__all__ = ["Options", "Source", "is_celeba", "open_source", "splits"]
-
-_DICOM = (".dcm", ".dicom")
+__all__ = ["Options", "Source", "is_celeba", "kind_of", "open_source", "splits"]
 
 
 def splits(source: str | Path) -> set[str]:
-    """Which of `train`, `valid` and `test` a CelebA root, `.npz` or Parquet folder offers. Empty for other sources."""
-    path = Path(source).expanduser()
-    if path.is_file():
-        return npz.splits(path) if path.suffix.lower() == ".npz" else set()
-    if is_celeba(path):
+    """Which of `train`, `valid` and `test` a source offers without further options. Empty if it has no splits."""
+    path, options = Path(source).expanduser(), Options()
+    if not path.is_dir():
+        return npz.splits(path) if path.is_file() and path.suffix.lower() == ".npz" else set()
+    kind, listing = kind_of(path, options)
+    if kind == "celeba":
         return celeba.splits(path)
-    return set(parquet.files_by_split(list_folder(path))) - {parquet.NO_SPLIT} if path.is_dir() else set()
+    if kind == "parquet":
+        return set(parquet.files_by_split(listing)) - {parquet.NO_SPLIT}
+    if kind == "table":
+        return label_table.splits(listing, label_table.own_tables(listing, options), options)
+    return {split for split, _ in class_folders.places(listing.images).values() if split}
 
 
 def open_source(source: str | Path, options: Options) -> Source:
@@ -31,13 +34,32 @@ def open_source(source: str | Path, options: Options) -> Source:
     path = Path(source).expanduser()
     found = _open_folder(path, options) if path.is_dir() else _open_file(path, options)
     if not found.names:
-        raise ShardError(
+        raise NothingToPackError(
             f"{source} has no image to pack: {found.missing:,} are listed but not on disk, {found.left_out:,} have "
             f"no class, and {len(found.skipped):,} files were skipped. Check the path, the labels and the split."
         )
     if options.persons is not None and found.persons is None:
-        found.persons = read_persons(options.persons, found.names)
+        columns = options.file_column, options.person_column
+        found.persons = read_persons(options.persons, found.names, *columns, folder=path.absolute().name)
     return found
+
+
+def kind_of(folder: Path, options: Options) -> tuple[str, Listing]:
+    """`celeba`, `parquet`, `table` or `folders`, and the folder's listing if that was needed to tell."""
+    has_columns = options.file_column is not None or options.label_column is not None
+    if is_celeba(folder) and options.label_column is None and (options.labels is None or options.task is not None):
+        return "celeba", Listing(folder, [], [])
+    listing = list_folder(folder)
+    names_a_table = options.labels is not None and options.labels.is_file()
+    if not names_a_table and parquet.files_by_split(listing):
+        return "parquet", listing
+    if options.labels is None:
+        return "table" if label_table.own_tables(listing, options) else "folders", listing
+    # CelebA's attribute file has no name for its first column.
+    is_attributes = options.task is not None and not has_columns
+    if is_attributes and (is_named_task(options.task) or celeba.is_attribute_file(options.labels)):
+        return "celeba", listing
+    return "table", listing
 
 
 def _open_file(path: Path, options: Options) -> Source:
@@ -48,25 +70,17 @@ def _open_file(path: Path, options: Options) -> Source:
         return npz.read(path, options)
     if suffix == ".parquet":
         return parquet.read_file(path, options)
-    if suffix in _DICOM:
-        raise dicom_error(path)
-    raise ShardError(f"The source {path} is not a folder, a .parquet or an .npz file. If it is an archive, unpack it.")
+    raise ShardError(
+        f"The source {path} is not a folder, a .parquet or an .npz file. Give the folder of the images, "
+        "and any table with --labels. If this is an archive, unpack it."
+    )
 
 
 def _open_folder(path: Path, options: Options) -> Source:
-    if is_celeba(path) and (options.labels is None or options.task is not None):
-        return celeba.read(path, options)
-    listing = list_folder(path)
-    if files := parquet.files_by_split(listing):
-        return parquet.read_folder(path, files, options)
-    if options.task is not None:
-        return celeba.read(path, options)
-    # A DICOM file that has a converted image beside it is merely stray.
-    if dicoms := [name for name in listing.others if name.lower().endswith(_DICOM) and "/." not in f"/{name}"]:
-        converted = {name.rpartition(".")[0] for name in listing.images}
-        for name in dicoms:
-            if name.rpartition(".")[0] not in converted and name not in converted:
-                raise dicom_error(path / name)
-    if options.labels is not None:
-        return label_table.read(listing, options.labels, options)
-    return class_folders.read(listing, options)
+    kind, listing = kind_of(path, options)
+    if kind == "parquet":
+        return parquet.read_folder(listing, options)
+    if kind == "table":
+        tables = [options.labels] if options.labels else label_table.own_tables(listing, options)
+        return label_table.read(listing, tables, options)
+    return celeba.read(path, options) if kind == "celeba" or options.task else class_folders.read(listing, options)

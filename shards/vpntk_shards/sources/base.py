@@ -5,32 +5,56 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..errors import ShardError
+from ..names import split_key
 
-SPLIT_NAMES = {"train": "train", "valid": "valid", "val": "valid", "validation": "valid", "test": "test"}
+COLUMN_OPTIONS = ("file_column", "label_column", "person_column", "split_column")
 
 
-@dataclass(frozen=True)
+class NothingToPackError(ShardError):
+    """The source lacks the split, or the split has no labelled image."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Options:
-    task: str | None
-    split: str | None
-    labels: Path | None
-    persons: Path | None
-    classes_declared: bool
+    """Those of `pack`'s arguments that choose the images, their labels and their persons."""
+
+    task: str | None = None
+    split: str | None = None
+    labels: Path | None = None
+    persons: Path | None = None
+    classes: tuple[str, ...] | None = None
+    file_column: str | None = None
+    label_column: str | None = None
+    person_column: str | None = None
+    split_column: str | None = None
+    no_persons: bool = False
+
+    def __post_init__(self) -> None:
+        if self.no_persons:
+            self.refuse("--no-persons", "persons", "person_column")
 
     def refuse(self, kind: str, *names: str) -> None:
         """Refuse options that this kind of source would ignore."""
         for name in names:
             if getattr(self, name) is not None:
-                raise ShardError(f"--{name} does not apply to {kind}. Leave it out.")
+                raise ShardError(f"--{name.replace('_', '-')} does not apply to {kind}. Leave it out.")
+
+    def refuse_columns(self, kind: str) -> None:
+        """For a source without a table of labels. A table of persons has columns too."""
+        self.refuse(kind, *(COLUMN_OPTIONS if self.persons is None else ("label_column", "split_column")))
 
     def chosen_split(self, offered: Collection[str], source: Path) -> str | None:
         """The split to pack, or None for all of a source that has no splits."""
         if not offered and self.split is None:
             return None
-        split = SPLIT_NAMES.get((self.split or "train").lower())
+        split = split_key(self.split or "train")
         if split not in offered:
-            fix = f"Choose --split from: {', '.join(sorted(offered))}" if offered else "It has none: leave --split out"
-            raise ShardError(f"{source} has no split {self.split or 'train'!r}. {fix}.")
+            fix = (
+                f"Choose --split from: {', '.join(sorted(offered)[:20])}"
+                if offered
+                else "It has none: leave --split out"
+            )
+            raise NothingToPackError(f"{source} has no split {self.split or 'train'!r}. {fix}.")
         return split
 
 
@@ -52,3 +76,16 @@ class Source:
     left_out: int = 0
     skipped: list[str] = field(default_factory=list)
     linked: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def all_notes(self) -> list[str]:
+        counts = {
+            "Rows of the labels with no image on disk": self.missing,
+            "Images left out for want of a class": self.left_out,
+            "Links to files that are packed under another path": len(self.linked),
+        }
+        return self.notes + [f"{what}: {count:,}." for what, count in counts.items() if count]
+
+
+def split_note(split: str | None, others: int) -> list[str]:
+    return [f"Only the split {split!r} is packed. Images in other splits: {others:,}."] if others else []

@@ -6,10 +6,11 @@ from pathlib import Path
 
 from ..errors import ShardError
 from ..files import IMAGE_EXTENSIONS, list_folder, read_image_file
-from ..names import FileNames
+from ..matching import FileNames
+from ..names import SPLIT_NAMES
 from ..persons import read_persons
-from ..tables import FILE_COLUMNS, SEPARATORS, Table, find_column
-from .base import SPLIT_NAMES, Options, Source
+from ..tables import FILE_COLUMNS, SEPARATORS, TextTable, find_column
+from .base import Options, Source
 from .tasks import Task, find_task, flag
 
 _ATTRIBUTES = ("list_attr_celeba.txt", "list_attr_celeba.csv", "CelebAMask-HQ-attribute-anno.txt")
@@ -28,6 +29,14 @@ def is_celeba(source: str | Path) -> bool:
     return _find(Path(source).expanduser(), _ATTRIBUTES + _IMAGES) is not None
 
 
+def is_attribute_file(path: Path) -> bool:
+    """Whether a table is CelebA's list of attributes, in any spelling, and not one with a named column of files."""
+    if path.suffix.lower() in (".xlsx", ".jsonl", ".parquet"):
+        return False
+    table = TextTable(path)
+    return path.name in _ATTRIBUTES or (table.find_header(FILE_COLUMNS) is None and len(table.likely_header()) != 2)
+
+
 def splits(root: Path) -> set[str]:
     """The splits that have an image on disk. A partial copy often has only `train`."""
     if _find(root, _PARTITIONS) is None:
@@ -39,15 +48,16 @@ def splits(root: Path) -> set[str]:
 
 
 def read(root: Path, options: Options) -> Source:
+    options.refuse_columns("CelebA")
     attributes = options.labels or _find(root, _ATTRIBUTES)
     if attributes is None:
         raise ShardError(
-            f"{root} has no CelebA label file ({', '.join(_ATTRIBUTES)}). Put one there, or name it with --labels. "
-            "For class folders, leave --task out."
+            f"{root} has no CelebA label file ({', '.join(_ATTRIBUTES)}). Put one there, or give a table with "
+            "--labels. For class folders, leave --task out."
         )
     if options.task is None:
         raise ShardError(f"{root} is CelebA. Choose its classes with --task gender, hair or an attribute's name.")
-    table = Table(attributes)
+    table = TextTable(attributes)
     task, rows = _labelled_rows(table, options.task)
     originals, partition = _originals(root), _partition(root)
     split = options.chosen_split(set(partition.values()), root)
@@ -75,7 +85,7 @@ def read(root: Path, options: Options) -> Source:
     return Source(
         names=names,
         labels=[chosen[position][0] for position in positions],
-        persons=read_persons(options.persons, [chosen[at][1] for at in positions]) if options.persons else None,
+        persons=_persons([chosen[at][1] for at in positions], options),
         images=(read_image_file(listing.root / name) for name in names),
         root=listing.root,
         classes=list(task.classes),
@@ -83,6 +93,10 @@ def read(root: Path, options: Options) -> Source:
         left_out=len(left_out),
         skipped=sorted(listing.others + [name for at, name in enumerate(listing.images) if at not in listed]),
     )
+
+
+def _persons(names: list[str], options: Options) -> list[str] | None:
+    return options.persons and read_persons(options.persons, names, options.file_column, options.person_column)
 
 
 def _find(root: Path, names: tuple[str, ...]) -> Path | None:
@@ -93,7 +107,7 @@ def _stem(name: str) -> str:
     return name.rsplit(".", 1)[0].lower()
 
 
-def _labelled_rows(table: Table, task_name: str) -> tuple[Task, Iterator[tuple[int, str, str | None]]]:
+def _labelled_rows(table: TextTable, task_name: str) -> tuple[Task, Iterator[tuple[int, str, str | None]]]:
     """The task, and each row's line, file and class. The header is the last line of text above the first image."""
     first = next((line for line, text in enumerate(table.lines) if _IMAGE_NAME.search(text)), 0)
     above = next((line for line in reversed(range(first)) if re.search(r"[^\W\d]", table.lines[line])), None)
@@ -128,8 +142,10 @@ def _partition(root: Path) -> dict[str, str]:
     """The split of each image, by its name without extension. Empty without a partition file."""
     if (path := _find(root, _PARTITIONS)) is None:
         return {}
-    table, partition = Table(path), dict[str, str]()
-    for line, (file, value) in table.pairs(("partition", "split")):
+    table, partition = TextTable(path), dict[str, str]()
+    columns = FILE_COLUMNS, ("partition", "split")
+    header = table.find_header(*columns)
+    for line, (file, value) in table.records(header, *columns) if header else table.pairs():
         if _IMAGE_NAME.search(file):
             if (split := _SPLITS.get(value.lower().removesuffix(".0"))) is None:
                 raise table.fault(line, f"the partition is {value!r}. Make it 0 (train), 1 (valid) or 2 (test).")
@@ -144,4 +160,4 @@ def _originals(root: Path) -> dict[str, str]:
     """CelebAMask-HQ renumbers its images. Partitions and identities go by the original names."""
     if (path := _find(root, _HQ_ORIGINALS)) is None:
         return {}
-    return {cells[0]: cells[2] for line in Table(path).lines if len(cells := line.split()) == 3}
+    return {cells[0]: cells[2] for line in TextTable(path).lines if len(cells := line.split()) == 3}

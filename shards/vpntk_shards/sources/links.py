@@ -22,8 +22,10 @@ def without_links(source: Source) -> Source:
         return source
     rows = sorted(chosen.values())
     labels = [source.labels[row] for row in rows]
+    linked = [names[row] for row in sorted(set(range(len(names))).difference(rows))]
+    linked_folders = {folder.name for name in linked for folder in Path(name).parents if (root / folder).is_symlink()}
     # A link to a class folder is no further class.
-    aliases = {label for label in set(source.labels) - set(labels) if (root / label).is_symlink()}
+    aliases = {label for label in set(source.labels) - set(labels) if label in linked_folders}
     return replace(
         source,
         names=[names[row] for row in rows],
@@ -31,7 +33,7 @@ def without_links(source: Source) -> Source:
         persons=source.persons and [source.persons[row] for row in rows],
         images=(read_image_file(root / names[row]) for row in rows),
         classes=[name for name in source.classes if name not in aliases],
-        linked=[names[row] for row in sorted(set(range(len(names))).difference(rows))],
+        linked=linked,
     )
 
 

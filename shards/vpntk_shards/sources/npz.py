@@ -13,7 +13,14 @@ import numpy as np
 from ..errors import ShardError
 from ..images import encode_png
 from ..limits import check_class_count, check_file_size, check_pixels
-from .base import SPLIT_NAMES, Options, Source
+from ..names import SPLIT_NAMES
+from .base import Options, Source
+
+# The columns of ChestMNIST's labels.
+_CHEST = (
+    *("atelectasis", "cardiomegaly", "effusion", "infiltration", "mass", "nodule", "pneumonia", "pneumothorax"),
+    *("consolidation", "edema", "emphysema", "fibrosis", "pleural", "hernia"),
+)
 
 
 def splits(path: Path) -> set[str]:
@@ -21,12 +28,13 @@ def splits(path: Path) -> set[str]:
 
 
 def read(path: Path, options: Options) -> Source:
-    options.refuse("an .npz file", "task", "labels")
+    options.refuse("an .npz file", "labels")
+    options.refuse_columns("an .npz file")
     prefixes = _prefixes(path)
     if not prefixes:
         raise ShardError(f"{path} is not in MedMNIST's layout. It needs the arrays train_images and train_labels.")
     prefix = prefixes[options.chosen_split(prefixes, path) or "train"]
-    labels = _labels(path, prefix)
+    labels = _labels(path, prefix, options.task)
     with _array(path, f"{prefix}_images") as (_, shape, dtype):
         if dtype != np.uint8 or len(shape) < 3 or shape[3:] not in ((), (1,), (3,)) or 0 in shape[1:]:
             raise ShardError(
@@ -37,13 +45,14 @@ def read(path: Path, options: Options) -> Source:
     if shape[0] != len(labels):
         raise ShardError(f"{path} has {shape[0]} {prefix} images but {len(labels)} labels. Give each image one label.")
     # All splits get the same classes, even if one lacks the last.
-    class_count = 1 + max(int(_labels(path, other).max(initial=0)) for other in prefixes.values())
+    class_count = 1 + max(int(_labels(path, other, options.task).max(initial=0)) for other in prefixes.values())
     check_class_count(class_count)
+    classes = [f"not_{options.task}", options.task] if options.task else [str(n) for n in range(class_count)]
     return Source(
         names=[f"{prefix}_{row}" for row in range(len(labels))],
-        labels=[str(label) for label in labels.tolist()],
+        labels=[classes[label] for label in labels.tolist()],
         images=_images(path, prefix),
-        classes=[str(label) for label in range(class_count)],
+        classes=classes,
         ids=[None] * len(labels),
     )
 
@@ -79,18 +88,33 @@ def _array(path: Path, name: str) -> Iterator[tuple[IO[bytes], tuple[int, ...], 
         yield stream, shape, dtype
 
 
-def _labels(path: Path, prefix: str) -> np.ndarray:
+def _labels(path: Path, prefix: str, task: str | None) -> np.ndarray:
     with _array(path, f"{prefix}_labels") as (stream, shape, dtype):
-        if dtype.kind not in "iub" or not shape or shape[1:] not in ((), (1,)):
+        if dtype.kind not in "iub" or len(shape) not in (1, 2) or 0 in shape[1:]:
             raise ShardError(
-                f"{prefix}_labels in {path} is {dtype} {list(shape)}. It must hold one integer for each image. "
-                "From a set with several labels, save one column."
+                f"{prefix}_labels in {path} is {dtype} {list(shape)}. It must hold an integer for each image, "
+                "or a row of zeros and ones."
             )
-        check_file_size(f"{prefix}_labels in {path}", shape[0] * 8)
-        labels = np.frombuffer(stream.read(shape[0] * dtype.itemsize), dtype).astype(np.int64)
+        check_file_size(f"{prefix}_labels in {path}", math.prod(shape) * 8)
+        labels = np.frombuffer(stream.read(math.prod(shape) * dtype.itemsize), dtype).astype(np.int64)
+        labels = labels.reshape(shape[0], math.prod(shape[1:]))
     if labels.min(initial=0) < 0:
         raise ShardError(f"{prefix}_labels in {path} holds {labels.min()}. Number the classes from 0.")
-    return labels
+    count = labels.shape[1]
+    if count == 1:
+        if task is not None:
+            raise ShardError(f"{path} has one label for each image, so --task does not apply. Leave it out.")
+        return labels[:, 0]
+    if task is None and (labels.sum(axis=1) == 1).all():
+        return labels.argmax(axis=1)
+    names = _CHEST if count == len(_CHEST) else ()
+    columns = {**{str(column): column for column in range(count)}, **{name: at for at, name in enumerate(names)}}
+    if (column := columns.get((task or "").lower())) is None:
+        raise ShardError(
+            f"{path} has several labels for each image. Choose one with --task: its column, from 0 to {count - 1}"
+            + (f", or for ChestMNIST its name: {', '.join(names)}." if names else ".")
+        )
+    return (labels[:, column] > 0).astype(np.int64)
 
 
 def _images(path: Path, prefix: str) -> Iterator[bytes]:

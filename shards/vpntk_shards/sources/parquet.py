@@ -1,22 +1,26 @@
-"""Parquet files as Hugging Face writes them: a column of encoded images beside columns of labels."""
+"""Parquet files as Hugging Face writes them: a column of images, or of their paths, beside columns of labels."""
 
 import json
-import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
 from itertools import compress
 from pathlib import Path
 from typing import Any
 
 from ..classes import excerpt
 from ..errors import ShardError
-from ..files import Listing
-from ..names import in_order
+from ..files import Listing, list_folder, read_image_file
+from ..matching import FileNames
+from ..names import in_order, split_key, split_named_in
 from ..persons import person_key
-from ..tables import LABEL_COLUMNS, column_key, find_column
-from .base import SPLIT_NAMES, Options, Source
-from .tasks import find_task, flag
+from ..tables import find_column
+from ..tables.grids import cell_text
+from .base import Options, Source, split_note
+from .labelling import Labelling
+from .tasks import find_task, flag, is_named_task
 
 NO_SPLIT = ""
 # A file name that more rows share, such as `image.png`, names none of them.
@@ -30,54 +34,67 @@ def files_by_split(listing: Listing) -> dict[str, list[Path]]:
         if name.lower().endswith(".parquet") and "/." not in f"/{name}":
             with _open(listing.root / name) as file:
                 if _image_column(file) is not None:
-                    named = [SPLIT_NAMES[word] for word in re.split(r"[^a-z]+", name.lower()) if word in SPLIT_NAMES]
-                    files.setdefault(named[-1] if named else NO_SPLIT, []).append(listing.root / name)
+                    files.setdefault(split_named_in(name) or NO_SPLIT, []).append(listing.root / name)
     return files
 
 
-def read_folder(root: Path, files: dict[str, list[Path]], options: Options) -> Source:
-    split = options.chosen_split(set(files) - {NO_SPLIT}, root)
+def read_folder(listing: Listing, options: Options) -> Source:
+    root, files = listing.root, files_by_split(listing)
+    offered = set(files) - {NO_SPLIT}
+    # Hugging Face names any lone table `train`, even one with a column of splits.
+    by_column = len(files) == 1 and _has_splits(next(iter(files.values()))[0], options)
+    split = next(iter(files)) if by_column else options.chosen_split(offered, root)
     paths = files[split or NO_SPLIT]
     if len(folders := sorted({path.parent for path in paths})) > 1:
         raise ShardError(f"{folders[0]} and {folders[1]} may be two versions of the same images. Pack one of them.")
-    source = _read(paths, options)
+    source = _read(paths, lambda: listing, options, by_column)
     source.skipped = [str(path.relative_to(root)) for path in files.get(NO_SPLIT, []) if split]
     return source
 
 
 def read_file(path: Path, options: Options) -> Source:
-    options.refuse("a single Parquet file", "split")
-    return _read([path], options)
+    by_column = _has_splits(path, options)
+    if not by_column:
+        options.chosen_split((), path)
+    return _read([path], lambda: list_folder(path.parent), options, by_column)
 
 
-def _read(paths: list[Path], options: Options) -> Source:
+def _read(paths: list[Path], listing: Callable[[], Listing], options: Options, by_column: bool) -> Source:
+    if options.labels is not None:
+        options.refuse("Parquet with --labels", "label_column")
+        options = replace(options, label_column=str(options.labels))
     names: list[str] = []
+    ids: list[str | None] = []
     labels: list[str | None] = []
     persons: list[str] = []
     classes: list[str] = []
-    ids: list[str | None] = []
+    splits: list[str] = []
     for path in paths:
         with _open(path) as file:
-            own = _file_names(file, path)
+            own = _file_names(file, path, options)
             ids += own
             names += [name or f"{path.stem}_{row}" for row, name in enumerate(own)]
             its_labels, its_classes = _labels(file, path, options)
             labels += its_labels
             classes += its_classes
             persons += _persons(file, path, options)
-    uses = Counter(ids)
-    keep = [label is not None for label in labels]
-    kept = [label for label in labels if label is not None]
+            if by_column:
+                splits += map(split_key, _texts(file, _column(file, path, options.split_column or "split", "split")))
     if persons and len(persons) != len(names):
         raise ShardError(f"Only some Parquet files in {paths[0].parent} have a column of persons. Add it to all.")
+    split = options.chosen_split(set(splits) - {""}, paths[0]) if by_column else None
+    inside = [its == split for its in splits] if split else [True] * len(names)
+    keep = [chosen and label is not None for chosen, label in zip(inside, labels, strict=True)]
+    kept, uses = [label or "" for label in compress(labels, keep)], Counter(ids)
     return Source(
         names=list(compress(names, keep)),
         labels=kept,
         persons=list(compress(persons, keep)) or None,
-        images=compress(_images(paths), keep),
+        images=compress(_images(paths, listing, options), keep),
         classes=list(dict.fromkeys(classes + in_order(kept))),
         ids=[name if name and uses[name] <= _MOST_NAMESAKES else None for name in compress(ids, keep)],
-        left_out=len(labels) - len(kept),
+        left_out=sum(inside) - len(kept),
+        notes=split_note(split, len(inside) - sum(inside)),
     )
 
 
@@ -93,52 +110,73 @@ def _open(path: Path) -> Iterator[Any]:
         raise ShardError(f"{path} is not a readable Parquet file: {error} Download it again.") from error
 
 
-def _leaves(file: Any) -> dict[str, str]:
-    return {column.path: column.physical_type for column in file.schema}
+def _leaves(file: Any) -> set[str]:
+    return {column.path for column in file.schema}
 
 
-def _image_column(file: Any) -> str | None:
-    """`image.bytes` or the like, or a plain binary column."""
-    columns = [name for name in _leaves(file) if name.endswith(".bytes") and name.count(".") == 1]
+def _image_column(file: Any, wanted: str | None = None) -> str | None:
+    """A column of Hugging Face's images, which have `bytes` and `path`, or a plain binary one."""
+    columns = [name.removesuffix(".bytes") for name in sorted(_leaves(file)) if name.partition(".")[2] == "bytes"]
     columns += [field.name for field in file.schema_arrow if str(field.type) in ("binary", "large_binary")]
-    return min(columns, key=lambda name: name.partition(".")[0].lower() not in ("image", "img"), default=None)
+    at = find_column(columns, (wanted,) if wanted else ("image", "img"))
+    return columns[at] if at is not None else None if wanted else next(iter(columns), None)
+
+
+def _column(file: Any, path: Path, name: str, kind: str) -> str:
+    columns = file.schema_arrow.names
+    if (at := find_column(columns, (name,))) is None:
+        raise ShardError(f"{path} has no column {name!r}. Give --{kind}-column one of: {excerpt(columns)}.")
+    return columns[at]
+
+
+def _has_splits(path: Path, options: Options) -> bool:
+    with _open(path) as file:
+        return options.split_column is not None or find_column(file.schema_arrow.names, ("split",)) is not None
 
 
 def _values(file: Any, column: str) -> list[Any]:
     return file.read([column], use_threads=False).flatten().column(0).to_pylist()
 
 
-def _file_names(file: Any, path: Path) -> list[str | None]:
-    if (column := _image_column(file)) is None:
-        raise ShardError(f"{path} has no column of images. If it is a table of labels, save it as CSV for --labels.")
-    names = column.partition(".")[0] + ".path"
+def _texts(file: Any, column: str) -> list[str]:
+    """A column's cells. Hugging Face stores a class as its index, and -1 for an image without one."""
+    names = _class_names(file, column)
+    by_index: dict[object, str] = {-1: "", **dict(enumerate(names))} if names else {}
+
+    def named(value: Any) -> Any:
+        return list(map(named, value)) if isinstance(value, list) else by_index.get(value, value)
+
+    return [cell_text(named(value)) for value in _values(file, column)]
+
+
+def _file_names(file: Any, path: Path, options: Options) -> list[str | None]:
+    if (column := _image_column(file, options.file_column)) is None:
+        raise ShardError(
+            f"{path} has no column {options.file_column or 'image'!r} of images. If it is a table of file names and "
+            "labels, give the folder of the images as the source, and this file with --labels."
+        )
+    names = f"{column}.path"
     return _values(file, names) if names in _leaves(file) else [None] * file.metadata.num_rows
 
 
 def _labels(file: Any, path: Path, options: Options) -> tuple[list[str | None], list[str]]:
-    """Each row's class, or None, and the classes that the file or the task names."""
+    """Each row's class, or None, and the classes that the file or the options name."""
     columns = file.schema_arrow.names
-    if options.task is not None:
-        options.refuse("Parquet with --task", "labels")
+    if options.task is not None and is_named_task(options.task) and options.label_column is None:
         task = find_task(options.task, columns, path)
         flags = [[_flag(value, path, columns[at]) for value in _values(file, columns[at])] for at in task.columns]
         return [task.label(row) for row in zip(*flags, strict=True)], list(task.classes)
-    wanted = (column_key(str(options.labels)),) if options.labels else (*LABEL_COLUMNS, "labels")
-    at = find_column(columns, wanted)
-    if at is None or columns[at] not in _leaves(file):
+    if (labelling := Labelling.of(columns, options)) is None:
         raise ShardError(
-            f"{path} has no column {wanted[0]!r} with one label for each image. "
-            f"Name a column with --labels, or an attribute with --task. It has: {excerpt(columns)}."
+            f"{path} has no column {options.label_column or options.task or 'label'!r}. "
+            f"Name the labels with --label-column, or an attribute with --task. It has: {excerpt(columns)}."
         )
-    names = _class_names(file, columns[at])
-    # Hugging Face stores a class as its index, and -1 for an image without one.
-    by_index: dict[object, str | None] = {
-        None: None,
-        "": None,
-        **({-1: None} if names else {}),
-        **dict(enumerate(names)),
-    }
-    return [by_index.get(value, str(value)) for value in _values(file, columns[at])], names
+    names = _class_names(file, labelling.columns[0])
+    if names and options.task is None and len(labelling.columns) == 1:  # These are classes, whatever they look like.
+        labelling = replace(labelling, options=replace(options, classes=tuple(names)))
+    else:
+        names = labelling.classes([])
+    return labelling.labels(list(zip(*(_texts(file, name) for name in labelling.columns), strict=True)), path), names
 
 
 def _flag(value: object, path: Path, column: str) -> bool:
@@ -149,25 +187,40 @@ def _flag(value: object, path: Path, column: str) -> bool:
 
 def _class_names(file: Any, column: str) -> list[str]:
     try:
-        return list(json.loads(file.schema_arrow.metadata[b"huggingface"])["info"]["features"][column]["names"])
-    except (TypeError, KeyError, ValueError):  # The file was not written by Hugging Face, or names no classes.
+        feature = json.loads(file.schema_arrow.metadata[b"huggingface"])["info"]["features"][column]
+        return list(feature.get("feature", feature)["names"])
+    except (TypeError, KeyError, ValueError, AttributeError):  # Not from Hugging Face, or without class names.
         return []
 
 
 def _persons(file: Any, path: Path, options: Options) -> list[str]:
-    columns = file.schema_arrow.names
-    at = find_column(columns, (column_key(str(options.persons or "person")),))
-    if at is None:
+    name = str(options.persons or options.person_column or "person")
+    is_required = options.persons is None and options.person_column is not None
+    if options.no_persons or not (is_required or find_column(file.schema_arrow.names, (name,)) is not None):
         return []
-    persons = ["" if value is None else person_key(str(value)) for value in _values(file, columns[at])]
+    column = _column(file, path, name, "person")
+    persons = [person_key(cell_text(value)) for value in _values(file, column)]
     if "" in persons:
-        raise ShardError(f"Row {persons.index('')} of {path} has no {columns[at]}. Fill it in, or drop the row.")
+        raise ShardError(f"Row {persons.index('')} of {path} has no {column}. Fill it in, or drop the row.")
     return persons
 
 
-def _images(paths: list[Path]) -> Iterator[bytes]:
+def _images(paths: list[Path], listing: Callable[[], Listing], options: Options) -> Iterator[bytes]:
+    """A row without bytes is followed to its path, but only within the source's folder."""
+
+    @cache
+    def on_disk(path: Path) -> list[Path | None]:
+        found = listing()
+        with _open(path) as file:
+            cells = [name or "" for name in _file_names(file, path, options)]
+        positions = FileNames(found.images).match(cells, [split_named_in(path.stem)] * len(cells), found.root.name)
+        return [None if at is None else found.root / found.images[at] for at in positions]
+
     for path in paths:
         with _open(path) as file:
-            for batch in file.iter_batches(16, columns=[_image_column(file)], use_threads=False):
-                for cell in batch.column(0).to_pylist():
-                    yield (cell["bytes"] if isinstance(cell, dict) else cell) or b""
+            batches = file.iter_batches(16, columns=[_image_column(file, options.file_column)], use_threads=False)
+            for row, cell in enumerate(cell for batch in batches for cell in batch.column(0).to_pylist()):
+                data = cell["bytes"] if isinstance(cell, dict) else cell
+                if not data and isinstance(cell, dict) and cell.get("path") and (image := on_disk(path)[row]):
+                    data = read_image_file(image)
+                yield data or b""

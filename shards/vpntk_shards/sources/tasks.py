@@ -5,13 +5,17 @@ from dataclasses import dataclass
 
 from ..classes import excerpt
 from ..errors import ShardError
+from ..names import number_text
 from ..tables import column_key
 
 _NAMED = {
     "gender": (("Male",), ("female", "male")),
     "hair": (("Black_Hair", "Blond_Hair", "Brown_Hair"), ("black", "blond", "brown")),
 }
-_FLAGS = {"1": True, "+1": True, "true": True, "yes": True, "-1": False, "0": False, "false": False, "no": False}
+_FLAGS = {
+    **dict.fromkeys(("1", "true", "yes", "y", "x"), True),
+    **dict.fromkeys(("-1", "0", "false", "no", "n"), False),
+}
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,10 @@ class Task:
         if len(self.columns) == 1:
             return self.classes[flags[0]]
         return self.classes[flags.index(True)] if sum(flags) == 1 else None
+
+
+def is_named_task(name: str | None) -> bool:
+    return column_key(name or "") in _NAMED
 
 
 def find_task(name: str, attributes: Sequence[str], where: object) -> Task:
@@ -41,4 +49,4 @@ def find_task(name: str, attributes: Sequence[str], where: object) -> Task:
 
 def flag(value: object) -> bool | None:
     """An attribute's value as yes or no, or None if it is neither."""
-    return _FLAGS.get(str(value).lower().replace("−", "-").removesuffix(".0"))
+    return _FLAGS.get(number_text(str(value)).lower())

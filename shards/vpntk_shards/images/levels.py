@@ -1,0 +1,109 @@
+"""From a picture's stored values to 8-bit grey or RGB."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from ..errors import ShardError
+from .picture import Picture, Range
+
+# Behind transparent pixels. Neither black nor white drawings vanish on it.
+BACKGROUND = 128
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How image files become pixels. The user chooses all of it, so it is public."""
+
+    # The values that become black and white.
+    range: tuple[float, ...] | None = None
+    # The bands that become red, green and blue, or one that becomes grey. They count from 1.
+    bands: tuple[int, ...] | None = None
+    grey: bool = False
+
+    def __post_init__(self) -> None:
+        if self.range is not None:
+            object.__setattr__(self, "range", tuple(map(float, self.range)))
+            if len(self.range) != 2 or not -math.inf < self.range[0] < self.range[1] < math.inf:
+                raise ShardError("--range takes the lowest and then the highest value, such as --range 0,4095.")
+        if self.bands is not None:
+            object.__setattr__(self, "bands", tuple(map(int, self.bands)))
+            if len(self.bands) not in (1, 3) or min(self.bands) < 1:
+                raise ShardError("--bands takes one band or three, counted from 1, such as --bands 4,3,2.")
+
+    def as_json(self) -> dict[str, Any]:
+        return {"range": self.range and list(self.range), "bands": self.bands and list(self.bands), "grey": self.grey}
+
+    @classmethod
+    def from_json(cls, value: Mapping[str, Any] | None) -> "Reading":
+        value = value or {}
+        return cls(value.get("range"), value.get("bands"), bool(value.get("grey")))
+
+
+def to_pixels(name: str, picture: Picture, reading: Reading) -> np.ndarray:
+    """uint8 `[h, w, 1 or 3]`. This is `picture.values` itself where nothing had to change."""
+    pixels = _to_8_bits(_chosen_bands(name, picture, reading), picture, reading)
+    # Writers of TIFF often mark a fourth band as alpha, whatever it holds.
+    if picture.alpha is not None and reading.bands is None:
+        opacity = _between(picture.values[..., picture.alpha, None], (0, picture.full[1])).clip(0, 1)
+        pixels = _rounded((pixels if picture.premultiplied else pixels * opacity) + BACKGROUND * (1 - opacity))
+    if reading.grey and pixels.shape[2] == 3 and (pixels[..., 1:] != pixels[..., :1]).any():
+        pixels = np.asarray(Image.fromarray(pixels).convert("L"))[..., None]
+    return pixels
+
+
+def fits_its_type(picture: Picture, reading: Reading) -> bool | None:
+    """For a deep picture that is shown by the range of its type: whether that leaves it visible. Otherwise None."""
+    low, high = picture.full
+    is_float = picture.values.dtype.kind == "f"
+    if reading.range is not None or picture.window is not None or (high - low <= 255 and not is_float):
+        return None
+    values = _chosen_bands("", picture, reading)
+    if is_float and np.mean((values < -0.05) | (values > 1.05)) > 0.05:
+        return False
+    return bool(np.any((values > high / 8) | (values < -high / 8)))
+
+
+def _chosen_bands(name: str, picture: Picture, reading: Reading) -> np.ndarray:
+    count = picture.values.shape[2]
+    if reading.bands is not None:
+        if max(reading.bands) > count:
+            raise ShardError(f"{name} has no band {max(reading.bands)}, only {count}. Correct --bands.")
+        return picture.values[..., [band - 1 for band in reading.bands]]
+    colours = picture.colours or count - (picture.alpha is not None)
+    if colours not in (1, 3):
+        raise ShardError(f"{name} has {count} bands. Choose one or three, such as with --bands {min(count, 3)},2,1.")
+    return picture.values if colours == count else picture.values[..., :colours]
+
+
+def _to_8_bits(values: np.ndarray, picture: Picture, reading: Reading) -> np.ndarray:
+    given = reading.range
+    if picture.full == (0, 255) and picture.rescale is None:
+        # A range that is meant for deep files would blacken an ordinary picture among them.
+        if given is not None and not 0 <= given[0] < given[1] < 255 + (given[0] > 0):
+            given = None
+        if given is None and picture.window is None and not picture.white_is_zero and values.dtype == np.uint8:
+            return values
+    rescale = picture.rescale or np.asarray
+    if given is not None:
+        brightness = _between(rescale(values), (given[0], given[1]))
+    elif picture.window is not None:
+        brightness = picture.window(rescale(values))
+    else:
+        ends = rescale(np.array(picture.full, np.int64))
+        brightness = _between(rescale(values), (ends.min(), ends.max()))
+    return _rounded(255 * (1 - brightness if picture.white_is_zero else brightness))
+
+
+def _between(values: np.ndarray, ends: Range) -> np.ndarray:
+    exact = np.result_type(values.dtype, np.float32)
+    return (values.astype(exact) - float(ends[0])) / (float(ends[1]) - float(ends[0]))
+
+
+def _rounded(levels: np.ndarray) -> np.ndarray:
+    """A value that is not a number becomes black."""
+    return np.rint(np.nan_to_num(levels).clip(0, 255)).astype(np.uint8)

@@ -1,0 +1,48 @@
+"""What the reader of any format gives."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+Range = tuple[float, float]
+NO_PIXELS = "a DICOM object without pixels"
+
+
+class UnreadableError(Exception):
+    """The message is the cause, in a few words that fit many files."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Picture:
+    # Upright, as `[h, w, bands]`, alpha included.
+    values: np.ndarray
+    # The least and the most that the file could hold.
+    full: Range
+    # Which band is alpha, and whether the others are already multiplied by it.
+    alpha: int | None = None
+    premultiplied: bool = False
+    # How many of the first bands are colour, where further ones follow.
+    colours: int | None = None
+    white_is_zero: bool = False
+    # From stored values to physical ones, and from those to brightness between 0 and 1.
+    rescale: Callable[[np.ndarray], np.ndarray] | None = None
+    window: Callable[[np.ndarray], np.ndarray] | None = None
+    # The extension and bytes of a file that any decoder reads as `values`.
+    original: tuple[str, bytes] | None = None
+    frames: int = 1
+    patient: str = ""
+
+
+def full_range(kind: str, bits: int) -> Range:
+    """The range of a NumPy kind of number. Floating point goes from 0 to 1, by convention."""
+    if kind == "f":
+        return 0, 1
+    return (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) if kind == "i" else (0, 2**bits - 1)
+
+
+def upright(values: np.ndarray, orientation: int) -> np.ndarray:
+    """Undo an EXIF or TIFF orientation, from 1 to 8."""
+    if orientation in (5, 6, 7, 8):
+        values = values.swapaxes(0, 1)
+    return values[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]

@@ -1,0 +1,38 @@
+"""Tables, as people, spreadsheets and data tools save them."""
+
+from pathlib import Path
+
+from ..errors import ShardError
+from ..limits import check_file_size
+from . import grids
+from .base import Column, Header, Table, column_key, find_column
+from .text import SEPARATORS, TextTable
+
+__all__ = ["SEPARATORS", "Column", "Header", "Table", "TextTable", "column_key", "find_column", "open_table"]
+
+FILE_COLUMNS = ("file", "filename", "file_name", "path", "image", "image_id", "key")
+LABEL_COLUMNS = ("label", "class", "labels")
+PERSON_COLUMNS = ("person", "person_id", "identity", "celeb_id", "patient", "patient_id")
+
+_READERS = {
+    ".xlsx": grids.xlsx,
+    ".xlsm": grids.xlsx,
+    ".jsonl": grids.jsonl,
+    ".ndjson": grids.jsonl,
+    ".parquet": grids.parquet,
+}
+
+
+def open_table(path: Path) -> Table:
+    """A spreadsheet, JSON Lines or Parquet by its extension, and any other file as separated text."""
+    reader = _READERS.get(path.suffix.lower())
+    if reader is None:
+        return TextTable(path)
+    try:
+        check_file_size(path, path.stat().st_size)
+        return reader(path)
+    except ShardError:
+        raise
+    except Exception as error:  # Each library has its own types for a damaged file.
+        cause = error.strerror if isinstance(error, OSError) and error.strerror else error
+        raise ShardError(f"Cannot read the table {path}: {cause}. Check its path, or save it as CSV.") from error

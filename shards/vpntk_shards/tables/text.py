@@ -1,0 +1,77 @@
+"""Tables of separated text."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+from ..errors import ShardError
+from ..limits import check_file_size
+from ..names import composed
+from .base import HEADER_LINES, Header, Row, Table, trimmed
+
+SEPARATORS = ",;\t|"
+
+
+def read_lines(path: Path) -> list[str]:
+    from charset_normalizer import from_bytes
+
+    try:
+        check_file_size(path, path.stat().st_size)
+        data = path.read_bytes()
+    except OSError as error:
+        raise ShardError(f"Cannot read the table {path}: {error.strerror}. Check its path.") from error
+    text = from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0).best()
+    if text is None or data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1")):
+        raise ShardError(f"{path} is not a text table. Save it as CSV in UTF-8, or as .xlsx, .jsonl or .parquet.")
+    return list(io.StringIO(composed(str(text)), newline=None))
+
+
+class TextTable(Table):
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.lines = read_lines(path)
+
+    def heads(self) -> Iterator[Header]:
+        for number, line in enumerate(self.lines[:HEADER_LINES], 1):
+            text = line[: csv.field_size_limit()]
+            # The right separator is the one under which the wanted columns appear.
+            for separator in sorted(filter(text.count, SEPARATORS), key=text.count, reverse=True) or ",":
+                cells = next(csv.reader([text], delimiter=separator, skipinitialspace=True), [])
+                yield Header(number, cells, separator=separator)
+
+    def below(self, header: Header) -> Iterator[Row]:
+        width = len(header.cells)
+        for line, cells in self._rows(header.line, header.separator):
+            if len(cells) > width:
+                raise self.fault(line, f"{len(cells)} cells under {width} columns. Quote cells that hold a separator.")
+            yield line, cells
+
+    def rows(self, start: int, like: int, separators: str = SEPARATORS) -> Iterator[Row]:
+        """Line numbers and stripped cells from index `start` on, separated as line `like` is. Skips empty rows."""
+        return self._rows(start, _separator(self.lines[like], separators))
+
+    def _rows(self, start: int, separator: str) -> Iterator[Row]:
+        reader = csv.reader(islice(self.lines, start, None), delimiter=separator, skipinitialspace=True, strict=True)
+        try:
+            for raw in reader:
+                if cells := trimmed(raw):
+                    yield start + reader.line_num, cells
+        except csv.Error as error:
+            raise self.fault(start + reader.line_num, f"{error}. Check the quotes up to this line.") from error
+
+    def pairs(self) -> Iterator[Row]:
+        """Two columns without a header, as CelebA has them."""
+        last = next((line for line in reversed(range(len(self.lines))) if re.search(r"\w", self.lines[line])), None)
+        if last is None:
+            raise ShardError(f"{self.path} is empty. It needs a row for each image.")
+        return (row for row in self.rows(0, like=last, separators=SEPARATORS + " ") if len(row[1]) == 2)
+
+
+def _separator(line: str, separators: str) -> str:
+    try:
+        return csv.Sniffer().sniff(line[:2000].replace('"', ""), delimiters=separators).delimiter
+    except csv.Error:  # A line of one cell.
+        return ","
