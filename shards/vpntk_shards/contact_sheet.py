@@ -5,9 +5,9 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
+from .files import CONTACT_SHEET
 from .images import Converted, decode_square
 
-CONTACT_SHEET = "contact-sheet.png"
 _SIDE, _GAP, _TITLE = 96, 4, 16
 _COLUMNS, _MOST_CLASSES = 10, 40
 

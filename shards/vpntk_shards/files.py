@@ -13,6 +13,8 @@ IMAGE_EXTENSIONS = frozenset(
 )
 DICOM_EXTENSIONS = frozenset({"dcm", "dicom", "dic", "ima"})
 TABLE_EXTENSIONS = (".csv", ".tsv", ".jsonl", ".xlsx", ".parquet")
+# `pack` writes this beside its shards. It shows many people, and must never be taken for one image.
+CONTACT_SHEET = "contact-sheet.png"
 _SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found")
 
 
@@ -82,7 +84,7 @@ def read_image_file(path: Path) -> bytes:
 def _is_image(entry: os.DirEntry[str]) -> bool:
     """Scanners also write DICOM files without an extension, or with a number for one."""
     if without_extension(entry.name) != entry.name:
-        return True
+        return entry.name != CONTACT_SHEET
     _, dot, extension = entry.name.rpartition(".")
     if (dot and extension.isalpha() and extension.lower() != "img") or entry.name.upper() == "DICOMDIR":
         return False

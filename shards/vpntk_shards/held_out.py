@@ -35,7 +35,6 @@ def options_for_test(
     train, images = (Path(path).expanduser() for path in (source, test or source))
     same = images.resolve() == train.resolve()
     chosen = {name: options[name] for name in (*_ALWAYS, *COLUMN_OPTIONS, "task", "labels") if name in options}
-    chosen["classes"] = list(classes)
     if test_labels is not None:
         chosen["labels"] = test_labels
     elif not same and images.is_dir():
@@ -45,6 +44,7 @@ def options_for_test(
             chosen["labels"] = None
         if kind == "folders":
             chosen |= dict.fromkeys((*COLUMN_OPTIONS, "task"))
+    chosen["classes"] = None if chosen.get("task") else list(classes)
     with_persons = chosen | {name: options.get(name) for name in ("persons", "file_column", "person_column")}
     if options.get("persons") is not None:
         chosen["person_column"] = None

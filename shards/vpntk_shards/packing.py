@@ -10,8 +10,9 @@ from tqdm import tqdm
 
 from .atomic import free_path, new_folders, write_errors
 from .classes import class_indices
-from .contact_sheet import CONTACT_SHEET, ContactSheet
+from .contact_sheet import ContactSheet
 from .errors import ShardError
+from .files import CONTACT_SHEET
 from .hashes import HashList
 from .images import Converted, Reading, convert
 from .images.picture import NO_PIXELS

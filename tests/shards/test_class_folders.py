@@ -145,3 +145,8 @@ def test_a_file_counts_once_however_it_is_linked(source, tmp_path):
     report = pack(source, tmp_path / "out")
     assert (report.classes, report.class_counts, report.duplicates) == (["cat", "dog"], [2, 1], [])
     assert len(report.linked) == 7 and "dog/again/c.png" in report.linked
+
+
+def test_earlier_shards_inside_the_source_add_no_image(source):
+    first, second = (pack(source, source / name) for name in ("first", "second"))
+    assert (second.classes, second.count) == (first.classes, first.count)

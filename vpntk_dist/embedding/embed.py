@@ -3,7 +3,7 @@
 from vpntk_dist.checks.preflight import preflight
 import logging
 import shutil
-from dataclasses import asdict, replace
+from dataclasses import asdict, replace, replace
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
@@ -63,6 +63,7 @@ def plan_release(shards: ShardSet, options: EmbedOptions) -> tuple[Recipe, Weigh
     facts: Json = {"classes": len(shards.manifest.classes), "guarantee": options.guarantee()}
     facts["channels"] = 1 if shards.manifest.grey else 3
     recipe, weights = make_recipe(options.preset, options.size, options.extractor, options.seed, **facts)
+    recipe = replace(recipe, reading=shards.manifest.reading.as_json())
     return with_network(recipe, options.ntk_network) if options.ntk_network else recipe, weights
 
 

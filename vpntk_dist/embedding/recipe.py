@@ -73,6 +73,8 @@ class Recipe:
     signals: tuple[SignalSpec, ...] = ()
     #: 1 for grey images.
     channels: int = 3
+    #: How image files were read, for `vpntk_shards.Reading.from_json`. Empty in older releases.
+    reading: dict[str, Any] = field(default_factory=dict)
 
     def view(self, name: str) -> ViewSpec:
         return next(view for view in self.views if view.name == name)

@@ -7,7 +7,7 @@ from pathlib import Path
 from vpntk_dist.api._steps import Steps
 from vpntk_dist.api.pack import PackOptions
 from vpntk_dist.common.errors import UserError
-from vpntk_shards import is_celeba, open_shards, source_state, splits
+from vpntk_shards import is_celeba, open_shards, options_for_test, source_state
 
 logger = logging.getLogger("vpntk")
 
@@ -44,27 +44,27 @@ class Inputs:
 
     def state(self, images: str | Path, options: PackOptions) -> str:
         """A digest that changes when the images, their labels or their persons do."""
-        made = [self.out / side for side in ("private", "public") if not Path(images).resolve().is_relative_to(self.out.resolve())]
+        made = [
+            self.out / side
+            for side in ("private", "public")
+            if not Path(images).resolve().is_relative_to(self.out.resolve())
+        ]
         return source_state(images, options.keywords(), ignore=made)
 
     def find_test(self, shards: str | Path, packing: PackOptions) -> tuple[str | Path, PackOptions] | None:
         """Where the test images are, if there are any, and how to pack them into the training set's classes."""
-        source, test, labels = self.source, self.test, self.test_labels
-        if test is None and (is_packed(source) or packing.split == "test" or "test" not in splits(source)):
-            return None
+        source, test = self.source, self.test
         images = source if test is None else test
         if is_packed(images):
-            return images, PackOptions()
-        offered, same = splits(images), absolute(images) == absolute(source)
-        if same and "test" not in offered:
+            return None if test is None else (test, PackOptions())
+        manifest = open_shards(shards).manifest
+        given = packing.keywords() | manifest.reading.as_json()
+        found = options_for_test(source, test, self.test_labels, given, manifest.classes)
+        if found is None:
+            return None
+        if absolute(images) == absolute(source) and found["split"] is None and self.test_labels is None:
             logger.warning("--test is the training set, so the scores will be too high. See --test-fraction.")
-        # A table is not tried on another folder, where the same file names may stand for other images.
-        if labels is None and (same or offered or is_celeba(images) or Path(images).is_file()):
-            labels = packing.labels
-        has_attributes = is_celeba(images) or labels is not None or offered or Path(images).is_file()
-        task = packing.task if has_attributes else None
-        classes = None if task else open_shards(shards).manifest.classes
-        return images, PackOptions(task=task, labels=labels, classes=classes, split="test" if "test" in offered else None)
+        return images, PackOptions(**found)
 
 
 def is_packed(source: str | Path) -> bool:
