@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from kernel_tests.cases import DEVICE, DTYPES
-from vpntk_kernels import tiles
+from vpntk_kernels import dispatch, tiles
 
 
 @pytest.fixture(autouse=True)
@@ -20,8 +20,12 @@ def poisoned_buffers(monkeypatch):
     monkeypatch.setattr(torch, "empty_like", poisoned(torch.empty_like))
 
 
-@pytest.fixture(params=["torch", "triton"])
-def backend(request):
+@pytest.fixture(params=["torch", "triton", "closed"])
+def backend(request, monkeypatch):
+    """Each way to run a sum. The closed forms run as they stand, since compiling one takes a CPU many seconds."""
+    if request.param == "closed":
+        monkeypatch.setattr(dispatch, "_compiled", lambda closed: closed)
+        return dispatch.Choice("compiled")
     if request.param == "triton":
         pytest.importorskip("triton")
     return request.param

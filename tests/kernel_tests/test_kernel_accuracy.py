@@ -17,6 +17,7 @@ from kernel_tests.cases import (
     with_gradient,
 )
 from vpntk_kernels import module_ntk, unpack_outer
+from vpntk_kernels.moments import cpu
 
 
 @pytest.mark.parametrize("name", OPS)
@@ -58,6 +59,10 @@ def test_work_that_spans_several_gpu_tiles(gpu_tiles, name, dtype, n, d, widths)
     assert_matches(op, *make_rows(n, d, 2, dtype, op.network), 2)
 
 
+def test_the_twin_multiplies_a_large_triangle_in_panels():
+    assert_matches(make_op("outer", 261, "torch"), *make_rows(5, 261, 2, torch.float32), 2)
+
+
 @pytest.mark.parametrize(
     ("name", "dtype", "n"),
     [("plain", torch.bfloat16, 523), ("layer_norm", torch.float32, 131), ("moment", torch.float32, 523)],
@@ -66,6 +71,16 @@ def test_a_large_class_is_cut_into_pieces(gpu_tiles, name, dtype, n):
     op = make_op(name, 21, "triton")
     rows = make_rows(n, 21, 1, dtype, op.network)
     assert relative_error(op.sums(*rows, classes=1), op.exact(*rows, classes=1)) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("name", ["mean", "moment"])
+def test_long_rows_in_chunks_give_the_same_sums_on_any_number_of_threads(name, monkeypatch):
+    monkeypatch.setattr(cpu, "CHUNK_ELEMENTS", 5 * 300)
+    op, rows = make_op(name, 300, "torch"), make_rows(23, 300, 4, torch.float32)
+    assert_matches(op, *rows, 4)
+    alone = op.sums(*rows, classes=4)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    assert torch.equal(op.sums(*rows, classes=4), alone)
 
 
 def test_any_module(dtype, monkeypatch):

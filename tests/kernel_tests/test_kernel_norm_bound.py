@@ -9,10 +9,10 @@ D = 19
 ALL_OPS = (*OPS, "module")
 
 
-def extreme_rows(dtype):
+def extreme_rows(dtype, d=D):
     """Finite rows at the ends of the dtype's range."""
     info = torch.finfo(dtype)
-    direction = torch.linspace(-1, 0.9, D, dtype=torch.float64)
+    direction = torch.linspace(-1, 0.9, d, dtype=torch.float64)
     sizes = [
         0,
         info.tiny * info.eps,
@@ -23,11 +23,11 @@ def extreme_rows(dtype):
         info.max**0.5,
         info.max,
     ]
-    return torch.stack([*(size * direction for size in sizes), info.max * torch.eye(D)[0]]).to(DEVICE, dtype)
+    return torch.stack([*(size * direction for size in sizes), info.max * torch.eye(d)[0]]).to(DEVICE, dtype)
 
 
-def non_finite_rows(dtype):
-    x = torch.ones(4, D, dtype=dtype, device=DEVICE)
+def non_finite_rows(dtype, d=D):
+    x = torch.ones(4, d, dtype=dtype, device=DEVICE)
     x[0, 0], x[1, -1], x[2, 3], x[3] = torch.inf, -torch.inf, torch.nan, torch.nan
     return x
 
@@ -55,6 +55,22 @@ def test_rounding_lifts_none_of_many_rows_above_its_weight(name, dtype):
     x, _, weights = make_rows(300, D, 1, dtype)
     ratios = contributions(make_op(name, D, "torch"), x * 16, weights) / weights
     assert 1 - 2e-6 < ratios.min() <= ratios.max() <= 1
+
+
+@pytest.mark.parametrize("name", ["mean", "moment"])
+def test_long_rows_keep_the_bound_though_a_cpu_adds_their_squares_in_fp32(name, dtype):
+    d = 300
+    x, _, _ = make_rows(200, d, 1, dtype)
+    # In the last of these rows, every square after the first is lost when it is added to that one.
+    lost = torch.full((1, d), 2.0**-7.01, device=DEVICE).index_fill_(1, torch.tensor([0], device=DEVICE), 32)
+    x = torch.cat([x * 16, lost.to(dtype), extreme_rows(dtype, d), non_finite_rows(dtype, d)])
+    op, weights = make_op(name, d, "torch"), torch.ones(len(x), device=DEVICE)
+    norms = contributions(op, x, weights)
+    assert (norms <= 1).all() and (norms[:201] > 1 - 1e-5).all() and (norms[-4:] == 0).all()
+    exact = op.exact(x[204:207], torch.arange(3), weights[:3], classes=3)
+    assert torch.allclose(norms[204:207], exact.norm(dim=1), rtol=1e-5, atol=0)
+    gradient = with_gradient(op.sums, x, weights.long(), weights, classes=2)[1]
+    assert gradient[:201].isfinite().all() and not gradient[-4:].any()
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

@@ -5,6 +5,13 @@ from kernel_tests.cases import DEVICE
 from vpntk_kernels import reference, stretch
 
 
+@pytest.fixture(params=["torch", "triton"])
+def backend(request):
+    if request.param == "triton":
+        pytest.importorskip("triton")
+    return request.param
+
+
 def make_canvas(sides, size):
     canvas = torch.randint(256, (len(sides), size, size, 3), generator=torch.Generator().manual_seed(0))
     return canvas.to(DEVICE, torch.uint8), torch.tensor(sides, dtype=torch.int32, device=DEVICE)

@@ -1,8 +1,6 @@
 """Rows grouped by class, in PyTorch. Unlike its Triton counterpart, this reads the class sizes on the host."""
 
-import itertools
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -11,21 +9,16 @@ from torch import Tensor
 @dataclass(frozen=True)
 class Groups:
     classes: int
-    order: Tensor  # the grouped rows, class by class, and in their original order within a class
-    bounds: Tensor  # [classes + 1]: class c is order[bounds[c] : bounds[c + 1]]
-
-    @cached_property
-    def members(self) -> dict[int, Tensor]:
-        """The rows of each class that has any."""
-        spans = enumerate(itertools.pairwise(self.bounds.tolist()))
-        return {label: self.order[start:stop] for label, (start, stop) in spans if start < stop}
+    members: dict[int, Tensor]  # the rows of each class that has any, in their original order
 
 
 def group(labels: Tensor, scale: Tensor, classes: int) -> Groups:
     """Group the rows whose scale is positive. The others are in no group, so no product ever reads them."""
-    keys, order = torch.where(scale > 0, labels, classes).sort(stable=True)
-    bounds = torch.searchsorted(keys, torch.arange(classes + 1, device=keys.device))
-    return Groups(classes, order[: int(bounds[-1])], bounds)
+    rows = (scale > 0).nonzero()[:, 0]
+    keys, order = labels[rows].sort(stable=True)
+    present, counts = torch.unique_consecutive(keys, return_counts=True)
+    members = rows[order].split(counts.tolist()) if len(rows) else ()
+    return Groups(classes, dict(zip(present.tolist(), members, strict=True)))
 
 
 def rows_per_chunk(x: Tensor) -> int:

@@ -16,8 +16,9 @@ from torch.autograd.function import once_differentiable
 from vpntk_kernels import tiles
 from vpntk_kernels.backend import check_rows, implementation, no_rows
 from vpntk_kernels.dispatch import Backend, Call, dispatch
-from vpntk_kernels.moments import closed, twin
-from vpntk_kernels.powers.twin import bounded_power_sums
+from vpntk_kernels.groups.twin import group
+from vpntk_kernels.moments import closed, cpu
+from vpntk_kernels.powers.cpu import suits
 from vpntk_kernels.rounding import reciprocal, shrunk, true_fp32
 
 
@@ -39,32 +40,33 @@ def _sums(x: Tensor, labels: Tensor, weights: Tensor, classes: int, backend: Bac
     return dispatch(call, backend, _MomentSums.apply, closed.sums, x, labels, weights, classes, orders)
 
 
+def _forward(
+    x: Tensor, labels: Tensor, weights: Tensor, classes: int, orders: int, triton: bool
+) -> tuple[Tensor, tuple[Tensor, ...], Any]:
+    if not triton and suits(x):
+        sums, ratios, normalised, scale = cpu.forward(x, labels, weights, classes, orders)
+        return sums, (ratios, normalised, scale), group(labels, scale, classes) if x.requires_grad else None
+    with true_fp32(x.device):
+        norms = implementation("powers", triton).power_sums(x, fourth=orders == 2).sqrt_()
+        if orders == 2:
+            norms[1].sqrt_()
+        else:
+            norms.clamp_min_(1)
+        ratios = reciprocal(norms)
+        # A row inside the unit ball is not clipped, so its norm has no part in its gradient.
+        normalised = (norms[0] > (1 if orders == 1 else 0)).float()
+        scale = (shrunk(weights, labels, classes, (ratios > 0).all(0)) / math.sqrt(orders)).float()
+        groups = implementation("groups", triton).group(labels, scale, classes)
+        return implementation("moments", triton).sums(x, ratios, scale, groups), (ratios, normalised, scale), groups
+
+
 class _MomentSums(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, labels: Tensor, weights: Tensor, classes: int, orders: int, triton: bool
     ) -> Tensor:
-        with true_fp32(x.device):
-            if triton:
-                norms = implementation("powers", triton).power_sums(x, fourth=orders == 2).sqrt_()
-            else:
-                values = x.detach().float()
-                squares = values * values if orders == 2 else None
-                norms = bounded_power_sums(values, squares).sqrt_()
-            if orders == 2:
-                norms[1].sqrt_()
-            else:
-                norms.clamp_min_(1)
-            ratios = reciprocal(norms)
-            # A row inside the unit ball is not clipped, so its norm has no part in its gradient.
-            normalised = (norms[0] > (1 if orders == 1 else 0)).float()
-            scale = (shrunk(weights, labels, classes, (ratios > 0).all(0)) / math.sqrt(orders)).float()
-            groups = implementation("groups", triton).group(labels, scale, classes)
-            if triton:
-                sums = implementation("moments", triton).sums(x, ratios, scale, groups)
-            else:
-                sums = twin.sums(values, ratios, scale, groups, squares)
-        ctx.save_for_backward(x, ratios, normalised, scale)
+        sums, terms, groups = _forward(x, labels, weights, classes, orders, triton)
+        ctx.save_for_backward(x, *terms)
         ctx.rest = groups, triton, tiles.current()
         return sums
 

@@ -4,37 +4,22 @@ For a class's gradient [G₁; G₂], a row's is  scale·(r₁·(G₁ − u·⟨u
 """
 
 from collections.abc import Iterator
-from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag
 
 from vpntk_kernels.groups.twin import Groups, rows_per_chunk
-from vpntk_kernels.powers.twin import within
-
-# A ratio beyond this, or its inverse, could overflow or underflow in a coefficient. It is applied to its row instead.
-FOLDED = 2.0**20
 
 
-def sums(x: Tensor, ratios: Tensor, scale: Tensor, groups: Groups, squares: Tensor | None = None) -> Tensor:
-    """`x` [n, d], `ratios` [orders, n] and `scale` [n] give [classes, orders·d]. Two orders need x² as `squares`.
-
-    The ratios go into the rows' coefficients, so that each order is one pass over its rows.
-    """
-    powers = [x.float()] if squares is None else [x.float(), squares]
-    ratios = ratios.index_select(1, groups.order)
-    if len(groups.order) and not within(ratios, FOLDED):
-        extreme = (ratios.clamp(1 / FOLDED, FOLDED) != ratios).any(0)
-        rows = groups.order[extreme]
-        scaled = x[rows] * ratios[:, extreme, None]
-        powers = [values.index_copy(0, rows, scaled[k] ** (k + 1)) for k, values in enumerate(powers)]
-        ratios[:, extreme] = 1
-    factors = ratios * scale.index_select(0, groups.order)
-    if squares is not None:
-        factors[1].mul_(ratios[1])
-    bag = partial(embedding_bag, groups.order, offsets=groups.bounds, mode="sum", include_last_offset=True)
-    return torch.cat([bag(values, per_sample_weights=factors[k]) for k, values in enumerate(powers)], 1)
+def sums(x: Tensor, ratios: Tensor, scale: Tensor, groups: Groups) -> Tensor:
+    """`x` [n, d], `ratios` [orders, n] and `scale` [n] give [classes, orders·d]."""
+    out = scale.new_zeros(groups.classes, len(ratios) * x.shape[1])
+    for label, rows, values in _chunks(x, groups):
+        totals = out[label].view(len(ratios), -1)
+        totals[0] += scale[rows] @ (values * ratios[0, rows, None])
+        if len(ratios) == 2:
+            totals[1] += scale[rows] @ values.mul_(ratios[1, rows, None]).square_()
+    return out
 
 
 def gradient(grad: Tensor, x: Tensor, ratios: Tensor, normalised: Tensor, scale: Tensor, groups: Groups) -> Tensor:

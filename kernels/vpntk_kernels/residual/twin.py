@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from vpntk_kernels.powers.twin import bounded_power_sums
+from vpntk_kernels.powers import cpu
+from vpntk_kernels.powers.twin import power_sums
 from vpntk_kernels.rounding import LARGEST_NTK_SQUARE, shrunk
 
 #: Rows are read three times, so they are taken in chunks that stay in a CPU's last cache.
@@ -15,7 +16,9 @@ def sums(x: Tensor, labels: Tensor, weights: Tensor, head: Tensor, clip: Tensor)
     step = max(64, CHUNK_ELEMENTS // max(head.shape)) * (1 if on_cpu else 32)
     for rows, row_labels, row_weights in zip(x.split(step), labels.split(step), weights.split(step), strict=True):
         rows = rows.float()
-        x_square = bounded_power_sums(rows)[0]
+        x_square = (
+            torch.from_numpy(cpu.power_sums(rows.detach().numpy())[0][0]) if cpu.suits(rows) else power_sums(rows)[0]
+        )
         scaled, used = coefficients(rows @ head.T, x_square, row_labels, row_weights, clip)
         # On a CPU, asking is free and saves a copy of the rows.
         if not (on_cpu and x_square.isfinite().all()):
