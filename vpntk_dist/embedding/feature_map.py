@@ -18,6 +18,7 @@ from vpntk_dist.embedding.release import Release
 from vpntk_dist.embedding.signals import Signal, ancestry, find_signal, load_signal
 from vpntk_dist.embedding.views import Target, View, unit
 from vpntk_dist.embedding.weights import Weights, find_weights
+from vpntk_kernels import fastest_dtype
 
 #: The most numbers in one release. Their float64 sums take 2 GiB on each rank.
 MAX_NUMBERS = 2**28
@@ -120,10 +121,12 @@ class FeatureMap:
         """
         part, count = parts or (torch.zeros_like(labels), 1)
         by_class = part * self.classes + labels
+        backend = self.compute.backend
+        dtype = torch.float32 if self.compute.precision == "fp32" else fastest_dtype(backend, labels.device)
         sums = {}
         for spec in specs:
             view, groups = self.views[spec.name], by_class if spec.by_class else part
-            target = Target(groups, weights, count * self.groups(spec), self.compute.backend, surrogate, labels)
+            target = Target(groups, weights, count * self.groups(spec), backend, surrogate, labels, dtype)
             rows = weights if spec.kind == COUNT else view.rows(signals[spec.signal], labels)
             sums[spec.name] = view.sums(rows, target)
         return sums

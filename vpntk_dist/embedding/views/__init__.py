@@ -25,6 +25,8 @@ class Target:
     surrogate: float = 0.0
     #: Each row's class, for a view that needs it apart from the row's group.
     labels: Tensor | None = None
+    #: What an NTK view rounds its rows to.
+    dtype: torch.dtype = torch.float32
 
 
 class View(nn.Module):

@@ -31,7 +31,7 @@ class Ntk(View):
     def sums(self, rows: Tensor, target: Target) -> Tensor:
         x = self.scaled(rows) * (math.sqrt(self.width) if self.spec.radius is None else 1)
         options = {"backend": target.backend, "surrogate": target.surrogate}
-        return ntk_sums(x.to(rows.dtype), target.groups, target.weights, self.network, target.count, **options)  # type: ignore[arg-type]
+        return ntk_sums(x.to(target.dtype), target.groups, target.weights, self.network, target.count, **options)  # type: ignore[arg-type]
 
 
 PLUGIN = Ntk
