@@ -7,11 +7,11 @@ from vpntk_dist.api._utility import UtilityOptions
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.options import option
 
-PARTS = ("kernel", "private-pass", "fit")
+PARTS = ("kernel", "private-pass", "fit", "presets")
 
 
 class BenchSettings(UtilityOptions, Command):
-    """Measure the kernels, the private pass and fit against their peers; or the accuracy on public data sets."""
+    """Measure the kernels, the private pass, fit and every preset; or the accuracy on public data sets."""
 
     function = "vpntk_dist.benchmarks.bench:bench"
     on_all_ranks = True
@@ -44,6 +44,13 @@ class BenchResult(Result):
     device: str
     ranks: int
     plot: str
+    #: One for each part that ran.
+    kernel: list[dict[str, Any]] | None
+    private_pass: dict[str, Any] | None
+    fit: dict[str, Any] | None
+    presets: list[dict[str, Any]] | None
+    #: On a GPU, what was chosen for each call of a kernel.
+    tuning: dict[str, str] | None
     #: For utility: its `rows`, the sets that are `absent`, and the file of its `table`.
     utility: dict[str, Any] | None
 

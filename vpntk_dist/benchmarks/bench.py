@@ -1,7 +1,6 @@
-"""`bench`: the kernels, the private pass and a step of `fit`, each beside its peers in one run."""
+"""`bench`: the kernels, the private pass and a step of `fit`, each beside its peers, and every preset."""
 
 import logging
-import platform
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -15,9 +14,11 @@ from vpntk_dist.api.bench import BenchResult, BenchSettings
 from vpntk_dist.benchmarks.fitting import fit_steps
 from vpntk_dist.benchmarks.kernel import kernel_rows
 from vpntk_dist.benchmarks.plot import save_plot
+from vpntk_dist.benchmarks.presets import preset_rows
 from vpntk_dist.benchmarks.stages import made_up_shards, pass_rates
 from vpntk_dist.benchmarks.timing import rate
 from vpntk_dist.benchmarks.utility import utility
+from vpntk_dist.common.machine import device_name
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.storage import Json, write_json
 from vpntk_dist.embedding.embed import compile_extractor
@@ -35,7 +36,7 @@ _IMAGES = {"cuda": 32_768, "cpu": 256}
 
 @command(BenchSettings)
 def bench(settings: BenchSettings) -> BenchResult:
-    """Measure rates with random weights and no download. Nothing is released, and no ledger is charged.
+    """Measure rates with random weights and no download. Only made-up images are ever released.
 
     Under torchrun the ranks share the private pass, and rank 0 runs the rest. Earlier figures in `out` are replaced.
     """
@@ -44,10 +45,8 @@ def bench(settings: BenchSettings) -> BenchResult:
     ranks, out, shards, only, quick = Ranks.join(), Path(settings.out), settings.shards, settings.only, settings.quick
     given = None if shards is None else ranks.each(lambda: open_shards(shards))
     ranks.main(lambda: out.mkdir(parents=True, exist_ok=True))
-    cuda = ranks.device.type == "cuda"
     traced: dict[str, Callable[[], object]] = {}
-    device = torch.cuda.get_device_name() if cuda else f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
-    result: Json = {"device": device, "ranks": ranks.size, "torch": str(torch.__version__)}
+    result: Json = {"device": device_name(ranks.device), "ranks": ranks.size, "torch": str(torch.__version__)}
     if "kernel" in only:
         logger.info("Timing the kernels")
         result["kernel"] = ranks.main(lambda: kernel_rows(ranks.device, quick))
@@ -71,6 +70,8 @@ def bench(settings: BenchSettings) -> BenchResult:
             rates = {name: rate(step, 1, ranks.device, 0.01 if quick else 2) for name, step in steps.items()}
             result["fit"] = {"steps_per_s": rates}
             traced["fit"] = lambda: [steps["vpntk"]() for _ in range(5)]
+        if "presets" in only:
+            result["presets"] = ranks.main(lambda: preset_rows(ranks.device, quick, Path(scratch) / "presets"))
         if settings.profile:
             result["trace"] = ranks.main(lambda: _trace(traced, out / "trace.json"))
     result["plot"] = str(out / "bench.png")

@@ -17,6 +17,9 @@ def save_plot(result: Json, path: Path) -> None:
         panels["private pass: images/s"] = result["private_pass"]["images_per_s"]
     if "fit" in result:
         panels["fit: steps/s"] = result["fit"]["steps_per_s"]
+    for key, title in ("embed_images_per_s", "embed: images/s"), ("samples_per_s", "sample: samples/s"):
+        if "presets" in result:
+            panels[title] = {row["preset"]: row[key] for row in result["presets"]}
     rows = -(-len(panels) // 2)
     figure = Figure((11, 0.5 + 2 * rows), layout="constrained")
     figure.suptitle(result["device"])

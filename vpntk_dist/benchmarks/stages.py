@@ -1,7 +1,6 @@
-"""The private pass beside the usual way to write it, and beside its own two stages alone."""
+"""The private pass beside the usual way to write it, and beside its own two halves alone."""
 
 import io
-import os
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -15,6 +14,7 @@ from torchvision import transforms
 
 from vpntk_dist.benchmarks.kernel import eager_ntk
 from vpntk_dist.benchmarks.timing import rate
+from vpntk_dist.common.machine import cores_per_rank
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.embedding.decoding import decode_blocks, default_workers
 from vpntk_dist.embedding.extractors import POOLED
@@ -28,9 +28,9 @@ from vpntk_shards import ShardSet, pack, plan
 _DISTINCT = 256
 
 
-def made_up_shards(folder: Path, count: int) -> Path:
+def made_up_shards(folder: Path, count: int, seed: int = 0) -> Path:
     """JPEGs with the dimensions of CelebA's and about their bytes: smooth colours with a little grain."""
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(seed)
     for name in "ab":
         (folder / "images" / name).mkdir(parents=True)
     for number in range(min(count, _DISTINCT)):
@@ -106,7 +106,7 @@ class _Usual(Dataset):
         view, cuda = self.feature_map.views["ntk"], self.device.type == "cuda"
         assert isinstance(view, Ntk)
         closed = eager_ntk(view.network.to(self.device), self.feature_map.classes)
-        workers = max(1, (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        workers = cores_per_rank()
         total = torch.zeros(self.feature_map.classes, view.dim, device=self.device)
         for images, labels in DataLoader(self, 256 if cuda else 16, num_workers=workers, pin_memory=cuda):
             features = view.scaled(self.model(images.to(self.device, non_blocking=True))) * view.width**0.5
