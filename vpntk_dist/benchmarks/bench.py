@@ -27,6 +27,7 @@ from vpntk_dist.embedding.feature_map import Compute, FeatureMap
 from vpntk_dist.embedding.presets import make_recipe
 from vpntk_dist.embedding.reader import Reader
 from vpntk_dist.embedding.weights import save_random_extractor
+from vpntk_kernels import tuning
 from vpntk_shards import open_shards
 
 logger = logging.getLogger("vpntk")
@@ -50,7 +51,7 @@ def bench(settings: BenchSettings) -> BenchResult:
     if "kernel" in only:
         logger.info("Timing the kernels")
         result["kernel"] = ranks.main(lambda: kernel_rows(ranks.device, quick))
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, tuning() as choices:
         extractor = save_random_extractor(Path(scratch) / "extractor", "test_resnet" if quick else "resnet18")
         recipe, weights = make_recipe("paper", 32 if quick else 256, extractor, 0)
         feature_map = FeatureMap(recipe, len(given.manifest.classes) if given else 2, Compute(ranks.device), weights)
@@ -74,6 +75,8 @@ def bench(settings: BenchSettings) -> BenchResult:
             result["presets"] = ranks.main(lambda: preset_rows(ranks.device, quick, Path(scratch) / "presets"))
         if settings.profile:
             result["trace"] = ranks.main(lambda: _trace(traced, out / "trace.json"))
+    if choices:
+        result["tuning"] = choices
     result["plot"] = str(out / "bench.png")
     ranks.main(lambda: save_plot(result, out / "bench.png"))
     ranks.main(lambda: write_json(out / "bench.json", "benchmark", result))

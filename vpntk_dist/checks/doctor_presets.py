@@ -17,6 +17,7 @@ from vpntk_dist.embedding.release import Release
 from vpntk_dist.embedding.rounds import exact_rounds
 from vpntk_dist.synthesis.fit import fit, open_feature_map
 from vpntk_dist.synthesis.sample import sample
+from vpntk_kernels import uses_triton
 from vpntk_shards import open_shards, write_shards
 
 _CLASSES, _IMAGES, _SIZE = ("red", "green"), 16, 8
@@ -29,7 +30,8 @@ def check_preset(preset: str, extractor: str, compute: Compute, folder: Path) ->
     rng, labels = np.random.default_rng(0), np.arange(_IMAGES) % len(_CLASSES)
     pixels = rng.integers(0, 128, (_IMAGES, _SIZE, _SIZE, 3)) + 120 * np.eye(3)[labels][:, None, None]
     write_shards(zip(pixels.astype(np.uint8), labels.tolist(), strict=True), shards, _CLASSES)
-    common: dict[str, Any] = {"backend": compute.backend, "precision": compute.precision, "batch_size": _IMAGES}
+    backend = "triton" if uses_triton(compute.backend, compute.device) else "torch"  # "auto" would take time to tune.
+    common: dict[str, Any] = {"backend": backend, "precision": compute.precision, "batch_size": _IMAGES}
     common["extractor"] = load_preset(preset).extractor and extractor
     made = embed(shards, release, epsilon=100, preset=preset, size=_SIZE, workers=0, **common)
     if made.private["unreadable"]:
@@ -38,7 +40,7 @@ def check_preset(preset: str, extractor: str, compute: Compute, folder: Path) ->
     if loss is not None and not math.isfinite(loss):
         raise ArithmeticError("the loss is not finite")
     sample(model, folder / "synthetic", count=4)
-    if compute.device.type == "cpu" and compute.backend != "triton" and compute.dtype == torch.float32:
+    if compute.device.type == "cpu" and backend == "torch" and compute.dtype == torch.float32:
         return "embed, fit and sample ran"
 
     def sums(compute: Compute) -> dict[str, torch.Tensor]:

@@ -10,6 +10,7 @@ from vpntk_dist.common.errors import UserError
 from vpntk_dist.embedding.decoding import decode_blocks
 from vpntk_dist.embedding.feature_map import FeatureMap
 from vpntk_dist.embedding.precision import probe_images, require_sound
+from vpntk_kernels import compare
 from vpntk_shards import open_shards, write_shards
 
 _SIDE = 16
@@ -17,8 +18,15 @@ _SIDE = 16
 
 def preflight(feature_map: FeatureMap, layers: Collection[str], workers: int) -> None:
     """Raise UserError if this rank would compute wrongly. `layers` are the extractor's outputs that will be read."""
+    compute = feature_map.compute
+    for name, ok, detail in compare(compute.device, backend=compute.backend, quick=True):
+        if not ok:
+            raise UserError(
+                f"This machine computes wrongly, so nothing is charged ({name}: {detail}). "
+                "Run vpntk doctor. If only Triton's kernels fail, use --backend torch."
+            )
     if workers:
-        require_workers(feature_map.compute.device)
+        require_workers(compute.device)
     if layers:
         require_sound(feature_map.extractor, layers)
 

@@ -17,7 +17,9 @@ START_SECONDS = 30.0
 class Progress(tqdm):
     """On stderr. Off a terminal the bar prints seldom, and only for long work."""
 
-    def __init__(self, name: str, total: int, unit: str, initial: int = 0, shown: bool = True, even: bool = True) -> None:
+    def __init__(
+        self, name: str, total: int, unit: str, initial: int = 0, shown: bool = True, even: bool = True
+    ) -> None:
         """Only work whose units take an `even` time each gets an estimate."""
         pace: dict[str, Any] = {} if os.isatty(2) else {"mininterval": 30, "maxinterval": 30, "delay": 10}
         super().__init__(desc=name, total=total, unit=unit, initial=initial, disable=not shown, **pace)

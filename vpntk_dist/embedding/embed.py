@@ -32,6 +32,7 @@ from vpntk_dist.embedding.rounds import check_sensitivity, rehearse, release_rou
 from vpntk_dist.embedding.views.module_ntk import with_network
 from vpntk_dist.embedding.weights import Weights
 from vpntk_dist.privacy.ledger import Ledger
+from vpntk_kernels import tuning, uses_triton
 from vpntk_shards import ShardError, ShardSet, open_shards
 
 logger = logging.getLogger("vpntk")
@@ -68,7 +69,7 @@ def plan_release(shards: ShardSet, options: EmbedOptions) -> tuple[Recipe, Weigh
 
 
 def compile_extractor(feature_map: FeatureMap, images: int) -> None:
-    if feature_map.recipe.extractor and feature_map.compute.device.type == "cuda" and images >= COMPILE_FROM:
+    if feature_map.recipe.extractor and images >= COMPILE_FROM and uses_triton("auto", feature_map.compute.device):
         feature_map.extract = torch.compile(feature_map.extractor, dynamic=False)
 
 
@@ -101,7 +102,8 @@ def _release(reader: Reader, ledger: Ledger, settings: EmbedSettings, ranks: Ran
     release = Release(feature_map.recipe, guarantee, classes, {}, pinned=feature_map.pinned())
     try:
         ranks.main(lambda: _admit(job, feature_map, settings.budget, out))
-        ranks.each(lambda: rehearse(feature_map, guarantee, classes, reader.batch_size).classes)
+        with tuning():
+            ranks.each(lambda: rehearse(feature_map, guarantee, classes, reader.batch_size).classes)
         compile_extractor(feature_map, shards.manifest.count // ranks.size)
         unreadable = release_rounds(reader, release, job, settings.cache, ranks)
         totals = ranks.main(ledger.totals)

@@ -25,7 +25,7 @@ def release_rounds(reader: Reader, release: Release, job: Job, cache: str | Path
     """Fill `release.sums`, going on after the rounds that the job has saved. Returns the count of unusable images."""
     feature_map, unreadable = reader.feature_map, None
     rounds = feature_map.recipe.rounds
-    with ranks.progress("rounds", len(rounds), "round") as bar:
+    with ranks.progress("rounds", len(rounds), "round", even=False) as bar:
         for round in rounds:
             if round >= job.done:
                 ranks.each(lambda: _prepare(reader, release, round, job, cache))  # noqa: B023

@@ -33,7 +33,7 @@ def all_cases(folder):
 
 
 def through_all_steps(preset, extractor, folder, card):
-    shards, steps, accumulate = make_shards(folder / "shards", 32, shard_size=32), [], Trainer.accumulate
+    shards, steps, accumulate = make_shards(folder / "shards", 6), [], Trainer.accumulate
 
     def watched(trainer, noise):
         before = counts.copy()
@@ -47,7 +47,7 @@ def through_all_steps(preset, extractor, folder, card):
         mock.patch.object(Ranks, "alone", lambda: Ranks(0, 1, card)),
         mock.patch.object(Trainer, "accumulate", watched),
     ):
-        common = {"extractor": extractor, "backend": "triton", "batch_size": 32}
+        common = {"extractor": extractor, "backend": "triton", "batch_size": 6}
         made = embed(shards, folder / "release", epsilon=100, preset=preset, size=8, workers=0, **common)
         fitted = fit(folder / "release", folder / "model", steps=2, bank=4, **common)
         drawn = sample(folder / "model", folder / "synthetic", count=6)
