@@ -23,7 +23,8 @@ def plant(monkeypatch, triton):
     monkeypatch.setattr(module, "sums", lambda *args, right=module.sums: 1.01 * right(*args))
 
 
-def test_doctor_passes_on_a_cpu(capfd):
+def test_doctor_passes_on_a_cpu(capfd, monkeypatch):
+    monkeypatch.setattr(doctor, "is_downloaded", lambda name: False)
     assert main(["doctor", "--json"]) == 0
     result = json.loads(capfd.readouterr().out)
     names = [row["check"] for row in result["checks"]]

@@ -27,5 +27,6 @@ def save_doctors_result(out):
         kernel.sums = lambda *args, right=kernel.sums: 1.01 * right(*args)
     doctor.compare = lambda device, backend: compare(device, backend="triton", quick=True)
     doctor.plugins = SimpleNamespace(choices=lambda package: ["pearl"])
+    doctor.is_downloaded = lambda name: False
     result = doctor.doctor()
     ranks.main(lambda: out.write_text(json.dumps(result)))

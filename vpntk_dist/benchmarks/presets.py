@@ -9,8 +9,8 @@ from time import perf_counter
 import torch
 
 from vpntk_dist.benchmarks.stages import made_up_shards
+from vpntk_dist.checks.made_up import on_made_up_images
 from vpntk_dist.common import plugins
-from vpntk_dist.common.ranks import apart
 from vpntk_dist.common.storage import Json
 from vpntk_dist.embedding.embed import embed
 from vpntk_dist.embedding.presets import load_preset
@@ -36,7 +36,7 @@ def preset_rows(device: torch.device, quick: bool, folder: Path) -> list[Json]:
         size, steps = 8 if quick else preset.size, min(usual, most_steps)
         extractor = preset.extractor and _stand_in(preset.extractor, quick, folder)
         run = partial(_seconds, name, size, extractor, count, {"batch_size": 8, "bank": 4} if quick else {})
-        with apart():
+        with on_made_up_images():
             first = sum(run(few, min(1, steps), folder / f"{name}-first")) if few else None
             embed_s, fit_s, sample_s = run(shards, steps, folder / name)
         row = {"preset": name, "size": size, "images": images, "embed_images_per_s": images / embed_s}

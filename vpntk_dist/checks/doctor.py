@@ -3,8 +3,7 @@
 import logging
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -13,16 +12,18 @@ import torch
 from vpntk_dist.api import command
 from vpntk_dist.api.doctor import DoctorResult, DoctorSettings
 from vpntk_dist.checks.doctor_presets import check_preset
+from vpntk_dist.checks.made_up import on_made_up_images
 from vpntk_dist.checks.preflight import require_workers
 from vpntk_dist.common import plugins
 from vpntk_dist.common.machine import cores_per_rank, device_name, free_shared_memory, versions
-from vpntk_dist.common.ranks import Ranks, apart
+from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.embedding.compute import Compute
 from vpntk_dist.embedding.extractors import POOLED
 from vpntk_dist.embedding.precision import NAMES, accurate_extractor, require_sound
 from vpntk_dist.embedding.presets import NO_EXTRACTOR, load_preset
 from vpntk_dist.embedding.weights import find_weights, is_downloaded, save_random_extractor
 from vpntk_kernels import Verdict, compare
+from vpntk_kernels.backend import triton_obstacle
 
 logger = logging.getLogger("vpntk")
 PRESETS = "vpntk_dist.embedding.presets"
@@ -42,8 +43,10 @@ def doctor(settings: DoctorSettings) -> DoctorResult:
     verdicts = [_verdict("collective", partial(_collective, ranks))]
     logger.info("Checking the kernels")
     verdicts += [v._replace(name=f"kernel {v.name}") for v in compare(ranks.device, backend=settings.backend)]
+    if ranks.device.type == "cuda" and (obstacle := triton_obstacle(ranks.device)):
+        verdicts.append(Verdict("triton", True, f"not used, so the slower twins run: {obstacle}"))
     verdicts.append(_verdict("shared memory", partial(_shared_memory, ranks.device)))
-    with tempfile.TemporaryDirectory() as scratch, apart():
+    with tempfile.TemporaryDirectory() as scratch:
         small = save_random_extractor(Path(scratch) / "extractor", "test_resnet")
         logger.info("Checking the extractors")
         for name in named or _downloaded() or [small]:
@@ -51,7 +54,7 @@ def doctor(settings: DoctorSettings) -> DoctorResult:
             verdicts.append(_verdict(f"extractor {label}", partial(_extractor, name, compute)))
         for preset in plugins.choices(PRESETS):
             logger.info("Checking --preset %s", preset)
-            with _quiet():
+            with on_made_up_images():
                 run = partial(check_preset, preset, small, compute, Path(scratch) / preset)
                 verdicts.append(_verdict(f"preset {preset}", run))
     rows = _merged(ranks.gather(verdicts))
@@ -105,14 +108,3 @@ def _extractor(name: str, compute: Compute) -> str:
     extractor = accurate_extractor(find_weights(name), _SIDE, [POOLED], compute)
     require_sound(extractor, [POOLED])
     return f"repeats, and runs in {NAMES[extractor.dtype]}"
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """What commands tell their users, such as that ε is large, does not apply to made-up data."""
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)

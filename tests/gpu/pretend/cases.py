@@ -1,6 +1,6 @@
 """What runs on the pretend GPU: every preset from shards to samples, and faults that it must notice."""
 
-from functools import partial
+from functools import cache, partial
 from unittest import mock
 
 import torch
@@ -10,14 +10,18 @@ import triton.language as tl
 from gpu.pretend.device import counts
 from support import make_shards
 from vpntk_dist import embed, fit, sample
+from vpntk_dist.checks import preflight
+from vpntk_dist.checks.made_up import on_made_up_images
 from vpntk_dist.common import plugins
 from vpntk_dist.common.ranks import Ranks
+from vpntk_dist.embedding.presets import load_preset
 from vpntk_dist.embedding.weights import save_random_extractor
+from vpntk_dist.synthesis.prompts import load_prompt
 from vpntk_dist.synthesis.training import Trainer
 from vpntk_kernels.launch import launch
 from vpntk_kernels.tiles import Tile
 
-#: Ops that add with atomics on CUDA, in an order that changes from run to run.
+#: Ops that add with atomics on CUDA, in an order that changes from run to run. They are reported, and allowed.
 UNORDERED = {
     *("index_add", "index_add_", "scatter_add", "scatter_add_", "grid_sampler_2d_backward"),
     *("_adaptive_avg_pool2d_backward", "upsample_bilinear2d_backward", "_upsample_bilinear2d_aa_backward"),
@@ -26,6 +30,7 @@ UNORDERED = {
 
 
 def all_cases(folder):
+    preflight.compare = cache(preflight.compare)  # Its launches are the same for every preset.
     extractor = save_random_extractor(folder / "extractor", "test_resnet")
     presets = plugins.choices("vpntk_dist.embedding.presets")
     whole = {preset: partial(through_all_steps, preset, extractor, folder / preset) for preset in presets}
@@ -46,10 +51,13 @@ def through_all_steps(preset, extractor, folder, card):
     with (
         mock.patch.object(Ranks, "alone", lambda: Ranks(0, 1, card)),
         mock.patch.object(Trainer, "accumulate", watched),
+        on_made_up_images(),
     ):
         common = {"extractor": extractor, "backend": "triton", "batch_size": 6}
         made = embed(shards, folder / "release", epsilon=100, preset=preset, size=8, workers=0, **common)
-        fitted = fit(folder / "release", folder / "model", steps=2, bank=4, **common)
+        # A step that would be recorded is watched a second time, once it has put its constants on the device.
+        count = 1 + load_prompt(load_preset(preset).prompt).recordable
+        fitted = fit(folder / "release", folder / "model", steps=count, bank=4, **common)
         drawn = sample(folder / "model", folder / "synthetic", count=6)
     step = steps[-1] if steps else None
     return {"unreadable": made["private"]["unreadable"], "loss": fitted["loss"], "count": drawn["count"], "step": step}
