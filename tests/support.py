@@ -1,5 +1,6 @@
 """Made-up data, and ways to look inside the private pass, for the tests of `vpntk_dist`."""
 
+from vpntk_dist.embedding import presets
 from vpntk_dist.embedding.rounds import exact_rounds, rehearse
 from vpntk_dist.privacy.calibration import Guarantee
 import json
@@ -53,6 +54,12 @@ def exact_sums(shards, *arguments, unit="image", **options):
 def sum_all_rounds(reader, unit="image"):
     """The un-noised sums, by view."""
     return exact_rounds(reader, unit, Ranks.join())
+
+
+def with_presets(folder, work, *arguments, **options):
+    """Run `work` as if the files of `folder` lay among the presets."""
+    presets.__path__.append(str(folder))
+    work(*arguments, **options)
 
 
 def flat(tensors):

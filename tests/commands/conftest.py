@@ -26,7 +26,7 @@ def vpntk(capfd):
         out, err = capfd.readouterr()
         assert found == status, err
         if status != 2:
-            return json.loads(out)
+            return out and json.loads(out)
         assert out == "" and "Traceback" not in err
         return err.splitlines()[-1]
 

@@ -59,6 +59,22 @@ def test_a_mistake_in_any_cell_is_found_before_the_first_runs(old, new, cause, v
     assert not (tmp_path / "out").exists()
 
 
+def test_only_what_changes_a_release_makes_a_new_one(vpntk, shards, tmp_path):
+    file, out = tmp_path / "grid.toml", tmp_path / "out"
+    words = ("sweep", file, "--source", shards, "--test", make_shards(tmp_path / "test", 9, seed=1), "--out", out)
+    shared = '[options]\nepsilon = 1\npreset = "dp-merf"\nsize = 4\nsteps = 1\ncount = 9\nfidelity = 0\n'
+    file.write_text(shared + "[grid]\nseed = [0, 1]\nbatch_size = [12, 24]\n")
+    assert vpntk(*words)["new_releases"] == len(charges(shards)) == 1
+    fitted = [vpntk("inspect", model)["settings"] for model in out.glob("public/model-*")]
+    assert sorted((fit["seed"], fit["batch_size"]) for fit in fitted) == [(0, 12), (0, 24), (1, 12), (1, 24)]
+    assert len(list(out.glob("private/scores/*"))) == 4
+    spelt = 'delta = 1e-5\nunit = "image"\nextractor = "none"\nadjacency = "replace"\nprompt = "convnet"\n'
+    file.write_text(shared + spelt + "[grid]\nembed.seed = [0, 1]\n")
+    result = vpntk(*words)
+    assert result["new_releases"] == 1 and result["total"]["epsilon"] == pytest.approx(1.46517)
+    assert "ε = 1.465 at δ = 1e-05" in (out / "public/README.md").read_text()
+
+
 def test_a_sweep_stops_at_the_budget(vpntk, shards, tmp_path):
     file, test = tmp_path / "grid.toml", make_shards(tmp_path / "test", 9)
     file.write_text('repeats = 3\n[grid]\nepsilon = 1\nsize = 8\nextractor = "none"\nsteps = 0\ncount = 9\n')

@@ -48,7 +48,7 @@ def test_a_resumed_pass_reads_only_what_is_left(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("outputs", "more", "made"), [("abc", [], 3), ("abc", ["--budget", 1.5], 2), ("aa", [], 1)])
 def test_runs_at_once_on_one_ledger(outputs, more, made, shards, tmp_path):
-    words = ["embed", shards, "--epsilon", 1, "--size", 8, "--extractor", "none", *more, "--out"]
+    words = ["embed", shards, "--epsilon", 1, "--preset", "painter", "--size", 8, "--extractor", "none", *more, "--out"]
     statuses = finish([process for name in outputs for process in start(1, command, *words, tmp_path / "out" / name)])
     assert sorted(statuses) == [0] * made + [2] * (len(outputs) - made)
     assert len(charges(shards)) == len(list((tmp_path / "out").iterdir())) == made
@@ -56,7 +56,7 @@ def test_runs_at_once_on_one_ledger(outputs, more, made, shards, tmp_path):
 
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_killed_fit_goes_on_with_other_ranks(rank, release_of, tmp_path):
-    release, options = release_of("images"), {"steps": 6, "checkpoint_every": 2, "batch_size": 24, "lr": 1e-3}
+    release, options = release_of("painter"), {"steps": 6, "checkpoint_every": 2, "batch_size": 24, "lr": 1e-3}
     place = "vpntk_dist.synthesis.training:Trainer.step"
     assert all(on_ranks(2, killed, rank, place, 4, fit, release, tmp_path / "model", **options))
     # It would be killed again if it took more than the four steps that are left.

@@ -13,7 +13,7 @@ from vpntk_dist.embedding.views import mean
 from vpntk_dist.privacy.calibration import Guarantee
 from vpntk_dist.privacy.noise import add_noise
 
-QUICK = {"size": 16, "extractor": "none", "trials": 1000}
+QUICK = {"preset": "painter", "size": 16, "extractor": "none", "trials": 1000}
 
 
 def half_the_noise(patch):
@@ -47,6 +47,26 @@ def batch_statistics(patch):
     patch.setattr(FeatureMap, "signals", lambda self, x, names: signals(self, x - x.mean(0) + 0.5, names))
 
 
+def a_round_drawn_twice(patch):
+    """The first result is thrown away, so that the release itself looks right."""
+    release_round = job.Job.release_round
+
+    def twice(self, round, sums):
+        if round == 1:
+            add_noise(next(iter(sums.values())).numpy(), self.guarantee.noise_std)
+        release_round(self, round, sums)
+
+    patch.setattr(job.Job, "release_round", twice)
+
+
+def a_resumed_run_draws_again(patch):
+    patch.setattr(job.Job, "paid", lambda *_: None)
+
+
+def an_understated_sensitivity(patch):
+    patch.setattr(mean.Mean, "sensitivity", lambda self, adjacency: 0.5)
+
+
 @pytest.mark.parametrize(
     ("fault", "check"),
     [
@@ -54,6 +74,9 @@ def batch_statistics(patch):
         (seeded_noise, "the noise does not repeat"),
         (a_shard_read_twice, "one unit adds a norm of at most 1"),
         (no_normalisation, "one unit adds a norm of at most 1"),
+        (a_round_drawn_twice, "no round is drawn twice"),
+        (a_resumed_run_draws_again, "no round is drawn twice"),
+        (an_understated_sensitivity, "each view keeps to its sensitivity"),
         (batch_statistics, "no unit affects another"),
     ],
 )
@@ -63,9 +86,9 @@ def test_each_planted_fault_is_caught(fault, check, monkeypatch):
     assert not result["passed"] and not result["checks"][check]
 
 
-@pytest.mark.parametrize("terms", [{}, {"unit": "person", "adjacency": "add-remove"}])
+@pytest.mark.parametrize("terms", [{"preset": "images", "size": 8}, {"unit": "person", "adjacency": "add-remove"}])
 def test_the_real_pipeline_passes(terms, extractor):
-    result = audit(**QUICK | {"extractor": extractor, "confidence": 1 - 1e-6}, **terms)
+    result = audit(**QUICK | {"extractor": extractor, "confidence": 1 - 1e-6} | terms)
     assert result["passed"], result
     assert result["sensitivity"] / 2 < result["largest_change"] <= result["sensitivity"]
 

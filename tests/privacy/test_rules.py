@@ -86,7 +86,7 @@ def test_rule_4_one_all_reduce_and_one_draw_for_each_number(shards, tmp_path, mo
     monkeypatch.setattr(Ranks, "sum", lambda self, tensor: events.append("sum") or reduce(self, tensor))
     monkeypatch.setattr(job, "add_noise", lambda sums, std: events.append(sums.size) or add_noise(sums, std))
     embed(shards, tmp_path / "release", epsilon=1, **SMALL)
-    assert events[0] == "sum" and events.count("sum") == 2  # One for each stage.
+    assert events[0] == "sum" and events.count("sum") == 2  # One for each round.
     assert sum(event for event in events if event != "sum") == len(flat(Release.load(tmp_path / "release").sums))
 
 
@@ -157,6 +157,6 @@ def test_rule_7_the_charge_is_on_disk_before_any_noise(shards, tmp_path, monkeyp
 
 def test_rule_8_what_is_outside_the_guarantee_is_labelled(shards, tmp_path, caplog):
     assert "PRIVATE" in embed(shards, epsilon=1, dry_run=True, **SMALL)["private"]
-    assert not caplog.messages
+    assert "little is protected" not in caplog.text and "Private: δ" not in caplog.text
     embed(shards, tmp_path / "release", epsilon=21, delta=1 / 60, **SMALL)
     assert "little is protected" in caplog.text and "Private: δ" in caplog.text

@@ -1,3 +1,5 @@
+from support import exact_sums
+from vpntk_dist.embedding.release import Release
 import json
 
 import pytest
@@ -29,7 +31,19 @@ def test_each_preset_learns_the_classes(preset, release_of, tmp_path):
         assert evaluate(tmp_path / "synthetic", test=make_shards(tmp_path / "test", 30, seed=1))["accuracy"] > 0.9
 
 
-@pytest.mark.parametrize(("preset", "lr"), [("paper", 0.1), ("features", 1), ("images", 10), ("pearl", 1)])
+def test_training_brings_the_painter_closer_to_its_release(release_of, tmp_path):
+    """Its classes have the right colours from the start, so the test above cannot tell."""
+    release = Release.load(release_of("painter"))
+    views, gaps = ["stage0", "stage1", "tints", "coarse_outer"], []
+    for steps in (0, 40):
+        fit(release_of("painter"), tmp_path / f"model-{steps}", steps=steps, **QUICK)
+        sample(tmp_path / f"model-{steps}", tmp_path / f"set-{steps}", count=450)
+        sums = exact_sums(tmp_path / f"set-{steps}", release=release, batch_size=256)
+        gaps.append(sum((sums[view] / 5 - release.sums[view]).square().sum() for view in views))
+    assert gaps[1] < 0.8 * gaps[0]
+
+
+@pytest.mark.parametrize(("preset", "lr"), [("paper", 0.1), ("features", 1), ("painter", 10), ("pearl", 1)])
 def test_micro_batches_give_the_whole_batchs_gradient(preset, lr, release_of, tmp_path):
     for name, steps, micro_batch in [("start", 0, None), ("whole", 3, None), ("pieces", 3, 5)]:
         fit(release_of(preset), tmp_path / name, steps=steps, optimizer="sgd", lr=lr, micro_batch=micro_batch, **QUICK)
@@ -37,7 +51,7 @@ def test_micro_batches_give_the_whole_batchs_gradient(preset, lr, release_of, tm
     assert (whole - pieces).norm() < 1e-3 * (whole - start).norm()
 
 
-@pytest.mark.parametrize("preset", ["images", "pearl"])
+@pytest.mark.parametrize("preset", ["painter", "pearl"])
 def test_an_interrupted_fit_ends_like_an_unbroken_one(preset, release_of, tmp_path, monkeypatch):
     options, step, taken = {"steps": 6, "checkpoint_every": 2, **QUICK}, Trainer.step, []
     fit(release_of(preset), tmp_path / "unbroken", **options)
@@ -72,7 +86,7 @@ def test_each_loss_falls(loss, release_of, tmp_path):
     assert losses[-1] < 0.8 * losses[0]  # The noise sets a floor.
 
 
-@pytest.mark.parametrize("preset", ["features", "images"])
+@pytest.mark.parametrize("preset", ["features", "painter"])
 def test_a_generator_changes_the_samples(preset, release_of, tmp_path):
     for name, generator in [("plain", None), ("prompted", "procedural")]:
         fit(release_of(preset), tmp_path / name, steps=2, generator=generator, **QUICK)

@@ -1,15 +1,11 @@
 """`audit`: test the guarantee from outside, on made-up data. It can show a fault, but not prove there is none."""
 
-from vpntk_dist.privacy.register import public_data
-from vpntk_dist.embedding.rounds import exact_rounds
 import math
-import random
 import tempfile
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
 from itertools import combinations, count
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,15 +14,18 @@ from torch import Tensor
 
 from vpntk_dist.api import command
 from vpntk_dist.api.audit import AuditResult, AuditSettings
+from vpntk_dist.api.embed import EmbedOptions
 from vpntk_dist.checks import neighbours
+from vpntk_dist.checks.watching import watched_release
 from vpntk_dist.common.ranks import Ranks
-from vpntk_dist.embedding.embed import embed
-from vpntk_dist.embedding.feature_map import Compute, FeatureMap
-from vpntk_dist.embedding.private_pass import sum_round
+from vpntk_dist.common.tensors import Tensors
+from vpntk_dist.embedding.compute import Compute
+from vpntk_dist.embedding.feature_map import FeatureMap
 from vpntk_dist.embedding.reader import Reader
-from vpntk_dist.embedding.release import Release
+from vpntk_dist.embedding.rounds import exact_rounds
 from vpntk_dist.embedding.weights import save_random_extractor
 from vpntk_dist.privacy.calibration import SENSITIVITY, Guarantee
+from vpntk_dist.privacy.register import public_data
 from vpntk_shards import open_shards
 
 _BATCH, _PERSON_IMAGES = 16, 4
@@ -36,69 +35,86 @@ _SUMMING, _MOVING = 1e-4, 2e-2
 _ALARM = 6
 
 
+@dataclass(frozen=True)
+class _Evidence:
+    feature_map: FeatureMap
+    #: The noise of each release, and whether each number of each got exactly one draw.
+    noises: list[Tensor]
+    drawn_once: bool
+    #: What each extreme unit changes, and how far that is from what it adds when it is alone.
+    changes: list[Tensors]
+    leaks: list[float]
+
+
 @command(AuditSettings)
 def audit(settings: AuditSettings) -> AuditResult:
     """Pack and embed neighbouring data sets, and measure what the guarantee rests on. `passed` is the verdict."""
-    guarantee, size, trials, confidence = settings.guarantee(), settings.size, settings.trials, settings.confidence
-    epsilon, unit, adjacency, extractor = guarantee.epsilon, guarantee.unit, guarantee.adjacency, settings.extractor
-    preset, seed, backend, precision = settings.preset, settings.seed, settings.backend, settings.precision
-    each = _PERSON_IMAGES if unit == "person" else 1
-    crowd, ranks = neighbours.crowd(size, each), Ranks.alone()
+    guarantee, trials = settings.guarantee(), settings.trials
     with tempfile.TemporaryDirectory() as scratch, public_data():
-        folders = (Path(scratch) / str(number) for number in count())
-        extractor = extractor or save_random_extractor(next(folders))
-        options = {"preset": preset, "size": size, "extractor": extractor, "seed": seed, **asdict(guarantee)}
-        base = neighbours.packed(crowd, next(folders))
-
-        def release() -> Release:
-            return _released(base, next(folders), backend=backend, precision=precision, batch_size=_BATCH, **options)
-
-        first = release()
-        feature_map = FeatureMap(first.recipe, 2, Compute(ranks.device, backend, precision), extractor)
-
-        def exact(shards: Path, centred_by: Release) -> Tensor:
-            feature_map.adapt_all(centred_by)
-            return _flat(exact_rounds(Reader(open_shards(shards), feature_map, _BATCH, 0), unit, ranks))
-
-        def noise_of(made: Release) -> Tensor:
-            return _flat(made.sums) - exact(base, made)
-
-        noises = [noise_of(first), noise_of(release())]
-        noises += [noise_of(release()) for _ in range(math.ceil(2 * trials / len(noises[0])) - 2)]
-        without, changes, leaks = exact(base, first), [], []
-        for canary in neighbours.canaries(size, each).values():
-            changes.append(exact(neighbours.packed([*crowd, canary], next(folders)), first) - without)
-            leaks.append(float((changes[-1] - exact(neighbours.packed([canary], next(folders)), first)).norm()))
-
-    added = max(float(change.norm()) for change in changes)
-    largest = added if adjacency == "add-remove" else max(float((a - b).norm()) for a, b in combinations(changes, 2))
-    noise = torch.cat(noises)
-    measured, repeated = float(noise.square().mean().sqrt()), float(torch.cosine_similarity(noises[0], noises[1], 0))
-    lower = epsilon_lower_bound(noise[:trials], noise[trials : 2 * trials] + largest, guarantee, confidence)
+        found = _gather(settings, (Path(scratch) / str(number) for number in count()))
+    changes, (first, second, *_) = [_flat(change) for change in found.changes], found.noises
+    added, largest = _movement(changes, "add-remove"), _movement(changes, guarantee.adjacency)
+    stated = all(
+        _movement([change[name] for change in found.changes], guarantee.adjacency)
+        <= view.spec.scale * view.sensitivity(guarantee.adjacency) * (1 + _MOVING)
+        for name, view in found.feature_map.views.items()
+    )
+    noise = torch.cat(found.noises)
+    measured, repeated = float(noise.square().mean().sqrt()), float(torch.cosine_similarity(first, second, 0))
+    lower = epsilon_lower_bound(noise[:trials], noise[trials : 2 * trials] + largest, guarantee, settings.confidence)
+    bound = found.feature_map.recipe.largest_norm
     checks = {
-        "one unit adds a norm of at most 1": added <= 1 + _SUMMING,
-        "no unit affects another": max(leaks) <= _MOVING,
+        f"one unit adds a norm of at most {bound:.3g}": added <= bound + _SUMMING,
+        "each view keeps to its sensitivity": stated,
+        "no unit affects another": max(found.leaks) <= _MOVING,
         "the noise is as calibrated": abs(measured / guarantee.noise_std - 1) <= _ALARM / math.sqrt(2 * len(noise)),
-        "the noise does not repeat": abs(repeated) <= _ALARM / math.sqrt(len(noises[0])),
-        "the attack stays within ε": lower <= epsilon,
+        "the noise does not repeat": abs(repeated) <= _ALARM / math.sqrt(len(first)),
+        "no round is drawn twice": found.drawn_once,
+        "the attack stays within ε": lower <= guarantee.epsilon,
     }
     return AuditResult(
-        {
-            "passed": all(checks.values()),
-            "checks": checks,
-            **asdict(guarantee),
-            "largest_contribution": added,
-            "largest_change": largest,
-            "sensitivity": SENSITIVITY[adjacency],
-            "largest_effect_on_others": max(leaks),
-            "measured_noise_std": measured,
-            "noise_std": guarantee.noise_std,
-            "correlation_between_releases": repeated,
-            "epsilon_lower_bound": lower,
-            "confidence": confidence,
-            "trials": trials,
-        }
+        passed=all(checks.values()),
+        checks=checks,
+        **asdict(guarantee),
+        rounds=len(found.feature_map.recipe.rounds),
+        largest_contribution=added,
+        largest_change=largest,
+        sensitivity=SENSITIVITY[guarantee.adjacency],
+        largest_effect_on_others=max(found.leaks),
+        measured_noise_std=measured,
+        noise_std=guarantee.noise_std,
+        correlation_between_releases=repeated,
+        epsilon_lower_bound=lower,
+        confidence=settings.confidence,
+        trials=trials,
     )
+
+
+def _gather(settings: AuditSettings, folders: Iterator[Path]) -> _Evidence:
+    unit, ranks = settings.guarantee().unit, Ranks.alone()
+    each = _PERSON_IMAGES if unit == "person" else 1
+    crowd, extractor = neighbours.crowd(settings.size, each), settings.extractor or save_random_extractor(next(folders))
+    options = EmbedOptions.among(settings.keywords() | {"extractor": extractor, "unit": unit, "batch_size": _BATCH, "workers": 0})
+    base = neighbours.packed(crowd, next(folders))
+    release, drawn_once = watched_release(base, next(folders), options, interrupt=True)
+    feature_map = FeatureMap(release.recipe, 2, Compute(ranks.device, settings.backend, settings.precision), extractor)
+
+    def exact(shards: Path) -> Tensors:
+        return exact_rounds(Reader(open_shards(shards), feature_map, _BATCH, 0), unit, ranks)
+
+    feature_map.adapt_all(release)
+    without, changes, leaks = exact(base), [], []
+    for canary in neighbours.canaries(settings.size, each).values():
+        among, alone = (exact(neighbours.packed(units, next(folders))) for units in ([*crowd, canary], [canary]))
+        changes.append({name: among[name] - without[name] for name in without})
+        leaks.append(float((_flat(changes[-1]) - _flat(alone)).norm()))
+    noises = [_flat(release.sums) - _flat(without)]
+    while len(noises) < 2 or len(noises) * len(noises[0]) < 2 * settings.trials:
+        release, once = watched_release(base, next(folders), options)
+        feature_map.adapt_all(release)
+        noises.append(_flat(release.sums) - _flat(exact(base)))
+        drawn_once &= once
+    return _Evidence(feature_map, noises, drawn_once, changes, leaks)
 
 
 def epsilon_lower_bound(without: Tensor, with_unit: Tensor, guarantee: Guarantee, confidence: float) -> float:
@@ -117,19 +133,11 @@ def epsilon_lower_bound(without: Tensor, with_unit: Tensor, guarantee: Guarantee
     return bound
 
 
-def _released(shards: Path, out: Path, **options: Any) -> Release:
-    """Each release starts from the same global seeds, so that noise which was drawn from them repeats."""
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng([]):
-            for reseed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
-                reseed(0)
-            embed(shards, out, workers=0, **options)
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-    return Release.load(out)
+def _movement(changes: list[Tensor], adjacency: str) -> float:
+    """The furthest that adding one of these units moves the sums, or that swapping two of them does."""
+    moves = changes if adjacency == "add-remove" else [a - b for a, b in combinations(changes, 2)]
+    return max(float(move.norm()) for move in moves)
 
 
-def _flat(sums: dict[str, Tensor]) -> Tensor:
+def _flat(sums: Tensors) -> Tensor:
     return torch.cat([sums[name].flatten() for name in sorted(sums)])

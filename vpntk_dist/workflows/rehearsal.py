@@ -1,5 +1,6 @@
 """Trying the steps after `embed` on a made-up release, so that none of them fails on its settings after the charge."""
 
+from vpntk_dist.common.quiet import quiet
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -53,7 +54,7 @@ def rehearse_steps(shards: str | Path, steps: Steps, scratch: Path, scored: bool
         feature_map = FeatureMap(recipe, len(source.manifest.classes), compute, weights)
         rehearse(feature_map, options.guarantee(), source.manifest.classes).save(scratch / "release")
 
-    with _quiet():
+    with quiet():
         ranks.main(made_up)
         brief = replace(steps.fit, steps=min(1, steps.fit.steps if steps.fit.steps is not None else 1), bank=2, cache=None)
         fit(scratch / "release", scratch / "model", **brief.keywords())
@@ -73,14 +74,3 @@ def _check_judges(steps: Steps, output: str) -> None:
     for name in (probe, options.fidelity_extractor if options.fidelity else None):
         if name and name != NO_EXTRACTOR:
             load_extractor(find_weights(name), 64, torch.device("cpu"), torch.float32)
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """What would be said about a made-up release would mislead."""
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
