@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from vpntk_dist.workflows.packing import index as index
     from vpntk_dist.workflows.packing import pack as pack
     from vpntk_dist.workflows.run import run as run
+    from vpntk_dist.checks.doctor import doctor as doctor
     from vpntk_shards import ShardError as ShardError
 else:
     __all__ = ["ShardError", "UserError", *plugins.choices(_API)]
