@@ -28,7 +28,7 @@ class Listing:
 
 
 def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in _SYSTEM_FOLDERS
+    return name.startswith((".", "~$")) or name in _SYSTEM_FOLDERS
 
 
 def has_image_extension(name: str) -> bool:

@@ -1,10 +1,11 @@
 """Which file a table's cell means. Cells are only compared with a listing, so none can reach a file outside it."""
 
+import unicodedata
 from collections.abc import Callable, Sequence
 
 from .errors import ShardError
 from .files import without_extension
-from .names import composed, number_text, split_named_in
+from .names import composed, number_text, split_named_in, tidied
 
 
 def _plain(name: str) -> str:
@@ -12,7 +13,7 @@ def _plain(name: str) -> str:
 
 
 def _folded(name: str) -> str:
-    return _plain(name).casefold()
+    return tidied(unicodedata.normalize("NFKC", _plain(name))).casefold()
 
 
 def _stem(name: str) -> str:
@@ -84,7 +85,7 @@ class FileNames:
         parts = _plain(cell).split("/")
         for start in range(1, len(parts)):
             if (at := self.find("/".join(parts[start:]), whole=True)) is not None:
-                return tuple(map(str.casefold, parts[:start])), at
+                return tuple(map(_folded, parts[:start])), at
         return None
 
     def _index(self, form: Callable[[str], str], parts: int) -> dict[str, list[int]]:

@@ -12,6 +12,7 @@ SPLIT_NAMES = {
 }
 # What R, pandas, databases and spreadsheets write for a value that they do not have.
 _UNKNOWN = ("", "na", "nan", "n/a", "<na>", "null", "\\n", "#n/a", "#ref!", "#value!", "#div/0!", "#name?", "#num!")
+_INVISIBLE = re.compile(r"[\0\u00ad\u200b\u200e\u200f\u2060\ufeff]")
 _WHOLE_NUMBER = re.compile(r"(?:\+|(-))?(\d+)(?:\.0*|,00?)?")
 _UNSAFE = re.compile(r"[^\w .,()-]|^[ ._-]|[ .]\Z")
 
@@ -22,7 +23,13 @@ def composed(text: str) -> str:
 
 
 def folded(text: str) -> str:
-    return composed(text).casefold()
+    """The same for labels that differ only in letter case, in the width of letters or by a full stop."""
+    return unicodedata.normalize("NFKC", text).casefold().rstrip(".")
+
+
+def tidied(text: str) -> str:
+    """A cell as it looks: without invisible characters, and with one plain space for any run of spaces."""
+    return " ".join(_INVISIBLE.sub("", text).split())
 
 
 def folder_name(name: str) -> str:
@@ -54,7 +61,7 @@ def is_unknown(text: str) -> bool:
 
 def split_key(text: str) -> str:
     """`train`, `valid` or `test` for any of their spellings, and any other name in lower case."""
-    key = number_text(text.strip()).casefold()
+    key = folded(number_text(tidied(text)))
     return SPLIT_NAMES.get(key, key)
 
 

@@ -1,6 +1,6 @@
 """Whose image is whose, and the weights that follow from it."""
 
-import unicodedata
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,8 +12,10 @@ from .errors import ShardError
 from .images import Converted
 from .manifest import Manifest
 from .matching import FileNames
-from .names import is_unknown, number_text
+from .names import folded, is_unknown, number_text, tidied
 from .tables import FILE_COLUMNS, PERSON_COLUMNS, TextTable, open_table
+
+_THOUSANDS = re.compile(r"(?<=\d)[ ,.'](?=\d{3}(?!\d))")
 
 
 def person_key(text: str) -> str:
@@ -21,10 +23,10 @@ def person_key(text: str) -> str:
 
     Taking two persons for one costs a little accuracy. Taking one for two would break that person's guarantee.
     """
-    key = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    key = tidied(folded(text))
     if is_unknown(key):
         return ""
-    whole = number_text(key)
+    whole = number_text(_THOUSANDS.sub("", key))
     return (whole.lstrip("0") or "0") if whole.isdecimal() else key
 
 

@@ -182,3 +182,21 @@ def test_a_parquet_file_of_paths_is_followed_within_its_folder(tmp_path):
     (tmp_path / "alone").mkdir()
     with pytest.raises(ShardError, match="3 of the 3 images cannot be read"):
         pack((source / "train.parquet").rename(tmp_path / "alone" / "train.parquet"), tmp_path / "out")
+
+
+def test_a_row_for_each_finding(labels_of):
+    rows = [["file", "label"], [0, "Mass"], [0, "Edema"], [0, "Nodule"], [1, "Mass"], [1, ""]]
+    with pytest.raises(ShardError, match=r"listed again.*--task"):
+        labels_of(rows, ["0.png", "1.png"])
+    assert labels_of(rows, ["0.png", "1.png"], task="Edema") == ["Edema", "not_Edema"]
+
+
+def test_a_misspelt_split_is_understood_or_named(labels_of):
+    rows = numbered(["label", "split"], ["a", "ｔｒａｉｎ"], ["a", "Train."], ["a", "trian"])
+    assert labels_of(rows) == ["a", "a", None] and "1 in 'trian'" in labels_of.report.notes[0]
+
+
+def test_utf_8_is_never_taken_for_another_encoding(tmp_path):
+    label = "擂付膘兰" * 3
+    source = lay_out(tmp_path / "source", {"0.png": png(0), "metadata.jsonl": f'{{"file": "0", "label": "{label}"}}'})
+    assert pack(source, tmp_path / "out").classes == [label]

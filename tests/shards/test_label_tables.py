@@ -16,6 +16,8 @@ SPELLINGS = {
     "empty-rows": TABLE.replace("\n", "\n\n,,\n"),
     "title": 'The file and label list;;\n"unclosed\n\n' + TABLE.replace(",", ";"),
     "header-and-row-twice": TABLE + TABLE,
+    "odd-spaces": TABLE.replace("sea lake", "sea\u00a0 lake\u200b").replace("b é", "b\u00a0é"),
+    "numbered-persons": TABLE.replace("p1", "1204", 1).replace("p1", '"1,204.0"'),
     "backslashes": TABLE.replace("sub/", ".\\sub\\"),
     "with-the-folder": TABLE.replace("sub/", "images/sub/"),
     "bare-names": TABLE.replace("sub/", "").replace(".png", ""),

@@ -84,9 +84,10 @@ def _to_8_bits(values: np.ndarray, picture: Picture, reading: Reading) -> np.nda
     given = reading.range
     if picture.full == (0, 255) and picture.rescale is None:
         # A range that is meant for deep files would blacken an ordinary picture among them.
-        if given is not None and not 0 <= given[0] < given[1] < 255 + (given[0] > 0):
+        if given is not None and not 0 <= given[0] < given[1] <= 255:
             given = None
-        if given is None and picture.window is None and not picture.white_is_zero and values.dtype == np.uint8:
+        is_whole = given == picture.full if given else picture.window is None
+        if is_whole and not picture.white_is_zero and values.dtype == np.uint8:
             return values
     rescale = picture.rescale or np.asarray
     if given is not None:

@@ -1,5 +1,6 @@
 """What every kind of source takes and gives."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -87,5 +88,7 @@ class Source:
         return self.notes + [f"{what}: {count:,}." for what, count in counts.items() if count]
 
 
-def split_note(split: str | None, others: int) -> list[str]:
-    return [f"Only the split {split!r} is packed. Images in other splits: {others:,}."] if others else []
+def split_note(split: str | None, splits: Iterable[str | None]) -> list[str]:
+    """Names the other splits of the images, so that a misspelt one shows."""
+    others = [f"{count:,} in {name!r}" for name, count in Counter(splits).most_common(10) if name and name != split]
+    return [f"Only the split {split!r} is packed, and not the images of others: {', '.join(others)}."] if others else []

@@ -77,7 +77,7 @@ def read(listing: Listing, options: Options) -> Source:
         root=root,
         classes=in_order(classes.values()),
         skipped=sorted(listing.others + [name for name in listing.images if name not in found]),
-        notes=split_note(split, len(found) - len(names)) + notes,
+        notes=split_note(split, (its for its, _ in found.values())) + notes,
     )
 
 

@@ -31,7 +31,7 @@ class _Row:
 def own_tables(listing: Listing, options: Options) -> list[Path]:
     """The tables that need no `--labels`: Hugging Face's `metadata.*`, or the only one if columns are named."""
     tables = [listing.root / name for name in listing.others if name.lower().endswith(TABLE_EXTENSIONS)]
-    tables = [path for path in tables if not is_hidden(path.name) and not path.name.startswith("~$")]
+    tables = [path for path in tables if not is_hidden(path.name)]
     tables = [path for path in tables if not (options.persons and path.resolve() == options.persons.resolve())]
     metadata = [path for path in tables if path.stem.lower() == "metadata"]
     if options.label_column is not None:
@@ -60,16 +60,7 @@ def read(listing: Listing, paths: Sequence[Path], options: Options) -> Source:
     # A table of its own for one split, such as CheXpert's valid.csv, needs no --split.
     is_one = len(offered) == 1 and options.split is None and options.labels and all(row.split is None for row in rows)
     split = min(offered) if is_one else options.chosen_split(offered, paths[0] if options.labels else root)
-    listed: dict[str, tuple[_Row, str | None]] = {}
-    for row, its_split in zip(rows, of_row, strict=True):
-        if row.name is not None:
-            first, first_split = listed.setdefault(row.name, (row, its_split))
-            if (first.label, first.person, first_split) != (row.label, row.person, its_split):
-                raise row.table.fault(
-                    row.line,
-                    f"{row.file!r} is listed again, with other values than in line {first.line}. Keep one row for "
-                    "each image, with several findings written as a|b.",
-                )
+    listed = _by_image(rows, of_row, labelling)
     inside = {name: row for name, (row, its) in sorted(listed.items()) if split is None or its == split}
     chosen = {name: row for name, row in inside.items() if row.label is not None}
     has_persons = any(row.person is not None for row in chosen.values())
@@ -81,7 +72,10 @@ def read(listing: Listing, paths: Sequence[Path], options: Options) -> Source:
     if options.classes is None:
         refuse_two_spellings(classes, paths[0])
     without_split = sum(not its for _, its in listed.values()) if split else 0
-    strays = [name for name in listing.others if root / name not in {path.absolute() for path in paths}]
+    tables = {path.absolute() for path in paths}
+    strays = [name for name in listing.others if root / name not in tables]
+    unlisted = [name for name in listing.images if name not in listed]
+    notes += [f"Images that the labels do not list: {len(unlisted):,}, such as {unlisted[0]!r}."] if unlisted else []
     return Source(
         names=list(chosen),
         labels=labels,
@@ -91,9 +85,30 @@ def read(listing: Listing, paths: Sequence[Path], options: Options) -> Source:
         classes=classes,
         missing=len({row.file for row, its in zip(rows, of_row, strict=True) if not row.name and its in (None, split)}),
         left_out=len(inside) - len(chosen) + without_split,
-        skipped=sorted(strays + [name for name in listing.images if name not in listed]),
-        notes=split_note(split, len(listed) - len(inside) - without_split) + notes,
+        skipped=sorted(strays + unlisted),
+        notes=split_note(split, (its for _, its in listed.values())) + notes,
     )
+
+
+def _by_image(
+    rows: Sequence[_Row], splits: Sequence[str | None], labelling: Labelling
+) -> dict[str, tuple[_Row, str | None]]:
+    """Each image's row and split. Some tables give an image a row for each of its findings."""
+    ranks = [None, *labelling.classes([])]
+    listed: dict[str, tuple[_Row, str | None]] = {}
+    for row, split in zip(rows, splits, strict=True):
+        if row.name is None:
+            continue
+        first, its = listed.setdefault(row.name, (row, split))
+        if (first.person, its) != (row.person, split) or (first.label != row.label and not labelling.lists_findings):
+            raise row.table.fault(
+                row.line,
+                f"{row.file!r} is listed again, with other values than in line {first.line}. Keep one row for each "
+                "image or, if each row is a finding, choose one with --task.",
+            )
+        if first.label != row.label and ranks.index(row.label) > ranks.index(first.label):
+            listed[row.name] = row, split
+    return listed
 
 
 def _splits(rows: Sequence[_Row]) -> list[str | None]:

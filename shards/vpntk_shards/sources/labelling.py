@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ..classes import excerpt
 from ..errors import ShardError
-from ..names import folded, in_order, is_unknown, number_text
+from ..names import folded, in_order, is_unknown, number_text, tidied
 from ..tables import LABEL_COLUMNS, Column, column_key, find_column
 from .base import Options
 from .tasks import flag
@@ -53,6 +53,10 @@ class Labelling:
         by_row = dict(zip(distinct, found, strict=True))
         return [by_row[row] for row in rows]
 
+    @property
+    def lists_findings(self) -> bool:
+        return self.options.task is not None and self._task_column() is None
+
     def _task_column(self) -> int | None:
         return find_column(self.columns, (self.options.task or "",))
 
@@ -65,7 +69,7 @@ class Labelling:
             # A comma may be part of a name, unless what it separates are labels too.
             if cell not in declared and len(parts) > 1 and (is_list or cells.issuperset(parts)):
                 raise _several(where, cell)
-            label = number_text("".join(parts) if is_list else cell)
+            label = number_text(tidied("".join(parts) if is_list else cell))
             labels.append(cell if cell in declared else None if is_unknown(label) else label)
         return labels
 
@@ -97,7 +101,9 @@ class Labelling:
             raise ShardError(f"--task {task} is none of the label columns: {excerpt(self.columns)}. Choose one.")
         wanted = column_key(number_text(task))
         present = [
-            None if is_unknown(cell) else wanted in (column_key(number_text(part)) for part in (cell, *_findings(cell)))
+            None
+            if is_unknown(tidied(cell))
+            else wanted in (column_key(number_text(tidied(part))) for part in (cell, *_findings(cell)))
             for (cell,) in rows
         ]
         if not any(present) and self.options.classes is None:

@@ -94,7 +94,7 @@ def _read(paths: list[Path], listing: Callable[[], Listing], options: Options, b
         classes=list(dict.fromkeys(classes + in_order(kept))),
         ids=[name if name and uses[name] <= _MOST_NAMESAKES else None for name in compress(ids, keep)],
         left_out=sum(inside) - len(kept),
-        notes=split_note(split, len(inside) - sum(inside)),
+        notes=split_note(split, splits),
     )
 
 

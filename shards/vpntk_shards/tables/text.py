@@ -23,7 +23,9 @@ def read_lines(path: Path) -> list[str]:
         data = path.read_bytes()
     except OSError as error:
         raise ShardError(f"Cannot read the table {path}: {error.strerror}. Check its path.") from error
-    text = from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0).best()
+    readings = from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=100.0)
+    # Valid UTF-8 is no accident, however odd its words look.
+    text = min(readings, key=lambda reading: "utf_8" not in reading.could_be_from_charset, default=None)
     if text is None or data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1")):
         raise ShardError(f"{path} is not a text table. Save it as CSV in UTF-8, or as .xlsx, .jsonl or .parquet.")
     return list(io.StringIO(composed(str(text)), newline=None))
