@@ -19,13 +19,17 @@ UNREADABLE = 0
 
 def hash_pixels(values: np.ndarray) -> int:
     """64 bits for a picture's values `[h, w, bands]`. Grey and its RGB form agree, as do all types of integer."""
-    if values.shape[2] == 3 and all(np.array_equal(values[..., 0], values[..., band]) for band in (1, 2)):
+    if values.shape[2] == 3 and is_grey(values[len(values) // 2]) and is_grey(values):  # One row mostly decides.
         values = values[..., :1]
     if values.dtype != np.uint8:
         values = values.astype("<f4" if values.dtype.kind == "f" else "<i4")
     digest = hashlib.sha256(repr(values.shape).encode())
     digest.update(np.ascontiguousarray(values).data)
     return int.from_bytes(digest.digest()[:8]) or 1
+
+
+def is_grey(values: np.ndarray) -> bool:
+    return all(np.array_equal(values[..., 0], values[..., band]) for band in range(1, values.shape[-1]))
 
 
 def hash_person(key: str) -> int:

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from ..errors import ShardError
+from ..hashes import is_grey
 from .picture import Picture, Range
 
 # Behind transparent pixels. Neither black nor white drawings vanish on it.
@@ -51,7 +52,7 @@ def to_pixels(name: str, picture: Picture, reading: Reading) -> np.ndarray:
     if picture.alpha is not None and reading.bands is None:
         opacity = _between(picture.values[..., picture.alpha, None], (0, picture.full[1])).clip(0, 1)
         pixels = _rounded((pixels if picture.premultiplied else pixels * opacity) + BACKGROUND * (1 - opacity))
-    if reading.grey and pixels.shape[2] == 3 and (pixels[..., 1:] != pixels[..., :1]).any():
+    if reading.grey and not is_grey(pixels):
         pixels = np.asarray(Image.fromarray(pixels).convert("L"))[..., None]
     return pixels
 
