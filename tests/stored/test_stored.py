@@ -1,5 +1,10 @@
 """Files that an earlier version wrote must open, and must mean what they meant."""
 
+import json, os, time
+from support import exact_sums
+from vpntk_dist import UserError, run
+from vpntk_dist.common.storage import digest
+from vpntk_dist.evaluation import cnn
 import shutil
 from pathlib import Path
 
@@ -46,3 +51,43 @@ def test_a_ledger_keeps_its_charges(tmp_path):
     embed(shards, tmp_path / "release", epsilon=1, **SMALL)
     assert charges(shards)[:-1] == before
     assert inspect(shards / "ledger.json")["epsilon_spent"] == pytest.approx(1.46517)
+
+
+def test_an_unfinished_embed_goes_on_without_a_second_charge(tmp_path):
+    """It was stopped between its two rounds. Its folder's name covered where the release and the ledger lay."""
+    shards, out = shutil.copytree(V1 / "unfinished/shards", tmp_path / "shards"), tmp_path / "release"
+    named = [json.loads((V1 / "unfinished/configuration.json").read_text()), str(out), str(shards / "ledger.json")]
+    job = shutil.copytree(V1 / "unfinished/job", shards / f".partial-{digest(named)}")
+    first = read_tensors(next(job.glob("*-0.safetensors")))
+    result = embed(shards, out, epsilon=1e8, size=8, extractor="none")
+    release = Release.load(out)
+    assert result.releases == 1 and release.recipe.preset == "painter" and not job.exists()
+    assert all(torch.equal(sums, release.sums[name]) for name, sums in first.items())
+    assert torch.allclose(flat(exact_sums(shards, release=release)), flat(release.sums), rtol=0, atol=2e-3)
+
+
+def test_a_runs_folder_goes_on(tmp_path, monkeypatch):
+    monkeypatch.setattr(cnn, "STEPS", 2)
+    scans, out = (shutil.copytree(V1 / "run" / name, tmp_path / name, copy_function=shutil.copy) for name in ("scans", "out"))
+    record = out / "private/run.json"
+    record.write_text(record.read_text().replace("{root}", str(tmp_path)))
+    options = {"epsilon": 1, "size": 8, "extractor": "none", "steps": 1, "count": 4, "test_fraction": 0.5}
+    options |= {"classes": ["red", "green"], "fidelity": 0}
+    stored = json.loads((out / "private/scores.json").read_text())
+    assert len(inspect(out)["done"]) == 6 and run(scans, out, **options).accuracy == stored["synthetic"]["accuracy"]
+    for made in ("model", "synthetic"):
+        shutil.rmtree(out / "public" / made)
+    (out / "private/scores.json").unlink()
+    run(scans, out, **options)
+    assert inspect(out / "public/model")["prompt"] == "painter" and len(charges(out / "private/shards")) == 1
+    os.utime(next(scans.rglob("*.png")), (time.time() + 60,) * 2)
+    with pytest.raises(UserError, match="changed"):
+        run(scans, out, **options)
+
+
+def test_an_edited_epsilon_is_noticed_without_a_checksum(tmp_path):
+    file = shutil.copytree(V1 / "release-pearl", tmp_path / "release") / "release.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"epsilon": 1}))
+    for use in (inspect, Release.load):
+        with pytest.raises(UserError, match="needs noise of"):
+            use(file.parent)

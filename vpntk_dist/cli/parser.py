@@ -1,5 +1,6 @@
 """The flags of each command, from its settings class. A flag that is not given is not passed."""
 
+import re
 import argparse
 import csv
 import inspect
@@ -29,6 +30,7 @@ def make_parser() -> argparse.ArgumentParser:
         sub = subparsers.add_parser(
             name, help=text, description=text, argument_default=argparse.SUPPRESS, allow_abbrev=False
         )
+        sub._negative_number_matcher = re.compile(r"-\.?\d")  # So that -1000,1000 is a value, and not a flag.
         for setting in flags(kind):
             _add(sub, setting)
         sub.add_argument("--json", action="store_true", help="print one JSON object")
