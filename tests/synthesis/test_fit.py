@@ -74,9 +74,11 @@ def test_fit_and_sample_repeat_for_a_seed(release_of, tmp_path):
     for name, seed in [("a", 0), ("b", 0), ("c", 1)]:
         fit(release_of("images"), tmp_path / name, steps=2, seed=seed, **QUICK)
         sample(tmp_path / "a", tmp_path / f"{name}-set", count=20, seed=seed)
-    for pattern in ("?/model.safetensors", "?-set/*.tar"):
-        a, b, c = (file.read_bytes() for file in sorted(tmp_path.glob(pattern)))
-        assert a == b != c
+    a, b, c = (file.read_bytes() for file in sorted(tmp_path.glob("?-set/*.tar")))
+    assert a == b != c
+    a, b, c = (weights_of(tmp_path / name) for name in "abc")
+    # On a GPU, some of PyTorch's backward passes add in an order that changes from run to run.
+    assert (a - b).norm() <= 0.05 * torch.cuda.is_available() * (a - c).norm() and not torch.equal(a, c)
 
 
 @pytest.mark.parametrize("loss", ["mmd", "cosine", "mixed"])
