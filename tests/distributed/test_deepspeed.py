@@ -26,13 +26,14 @@ def test_deepspeed_equals_ddp_with_sgd_on_two_ranks(preset, lr, release_of, tmp_
         "zero1 in pieces": zero("zero1") | {"micro_batch": 5},
         "zero2 in pieces": zero("zero2") | {"micro_batch": 5},
         "bf16": zero("zero2-bf16"),
+        "bf16 in pieces": zero("zero2-bf16") | {"micro_batch": 5},
     }
     options = {"steps": 4, "optimizer": "sgd", "lr": lr, "batch_size": 24, "bank": 8}
     assert on_ranks(2, fits, release_of(preset), {tmp_path / k: options | v for k, v in variants.items()}) == [0, 0]
-    start, ddp, *others, half = (weights_of(tmp_path / name) for name in variants)
+    start, ddp, *others, half, half_in_pieces = (weights_of(tmp_path / name) for name in variants)
     assert (ddp - start).abs().max() > 1e-3
     assert all((weights - ddp).abs().max() < 1e-5 for weights in others)
-    assert 0 < (half - ddp).norm() < 0.3 * (ddp - start).norm()
+    assert all(0 < (weights - ddp).norm() < 0.3 * (ddp - start).norm() for weights in (half, half_in_pieces))
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ A worker decodes straight into an anonymous mapping that it shares with its pare
 and nothing is put in /dev/shm. One thread of the parent for each worker copies blocks out, pinned for a GPU.
 """
 
+import gc
 import mmap
 import multiprocessing
 import signal
@@ -133,6 +134,7 @@ class _Worker:
 
 
 def _serve(shards: ShardSet, canvas: np.ndarray, pipe: Connection, parents: list[Connection]) -> None:
+    gc.freeze()  # The parent's garbage may hold GPU tensors, which a forked process cannot free.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     for end in parents:
         end.close()

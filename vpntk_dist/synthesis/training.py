@@ -50,10 +50,10 @@ class Trainer:
         """Leave the whole batch's gradient with the engine, and return the loss."""
         *earlier, final = self.pieces
         with torch.no_grad():
-            rest = sum(self._embed(self.prompt, rows, noise) for rows in earlier)
+            rest = sum(self._embed(rows, noise) for rows in earlier)
         # The final micro-batch keeps its graph, so a batch that fits in memory is run only once.
         with self.engine.micro_batch(last=not earlier):
-            local = self._embed(self.engine.forward, final, noise)
+            local = self._embed(final, noise)
             embedding = self.ranks.sum(local.detach() + rest).requires_grad_()
             loss = self.objective(embedding)
             # Engines average over ranks, and the ranks' shares of the embedding add up.
@@ -62,13 +62,13 @@ class Trainer:
             self.engine.backward(local.flatten() @ pull.flatten() + penalty)
         for rows in earlier:
             with self.engine.micro_batch(last=rows is earlier[-1]):
-                self.engine.backward(self._embed(self.engine.forward, rows, noise).flatten() @ pull.flatten())
+                self.engine.backward(self._embed(rows, noise).flatten() @ pull.flatten())
         self.objective.update(embedding.detach())
         return (loss + penalty).detach()
 
-    def _embed(self, forward: Callable[..., Tensor], rows: range, noise: Callable[[range], Tensor]) -> Tensor:
+    def _embed(self, rows: range, noise: Callable[[range], Tensor]) -> Tensor:
         labels, parts, weights = (t[rows.start : rows.stop] for t in (self.labels, self.parts, self.weights))
-        signals = self.prompt.signals(forward(labels, noise(rows)).float(), self.feature_map, self.specs)
+        signals = self.prompt.signals(self.engine.forward(labels, noise(rows)).float(), self.feature_map, self.specs)
         count, surrogate = self.settings.parts, self.settings.surrogate
         sums = self.feature_map.sums(self.specs, signals, labels, weights, parts=(parts, count), surrogate=surrogate)
         return self.objective.flatten(sums, count)
