@@ -1,3 +1,5 @@
+import numpy as np
+from vpntk_shards import write_shards
 from support import exact_sums
 from vpntk_dist.embedding.release import Release
 import json
@@ -31,16 +33,22 @@ def test_each_preset_learns_the_classes(preset, release_of, tmp_path):
         assert evaluate(tmp_path / "synthetic", test=make_shards(tmp_path / "test", 30, seed=1))["accuracy"] > 0.9
 
 
-def test_training_brings_the_painter_closer_to_its_release(release_of, tmp_path):
-    """Its classes have the right colours from the start, so the test above cannot tell."""
-    release = Release.load(release_of("painter"))
-    views, gaps = ["stage0", "stage1", "tints", "coarse_outer"], []
+def test_training_brings_the_painter_closer_to_its_release(tmp_path):
+    """Its colours are right from the start. How a bar moves about is something that it has to learn."""
+    bars = [(np.full((8, 8, 3), 30, np.uint8), number % 2) for number in range(120)]
+    for number, (image, _) in enumerate(bars):
+        image[number // 2 % 2 * 4 :][:4] = 220
+    (tmp_path / "shards").mkdir()
+    write_shards(bars, tmp_path / "shards", "ab")
+    embed(tmp_path / "shards", tmp_path / "release", epsilon=1e4, **SMALL)
+    release, gaps = Release.load(tmp_path / "release"), []
     for steps in (0, 40):
-        fit(release_of("painter"), tmp_path / f"model-{steps}", steps=steps, **QUICK)
-        sample(tmp_path / f"model-{steps}", tmp_path / f"set-{steps}", count=450)
-        sums = exact_sums(tmp_path / f"set-{steps}", release=release, batch_size=256)
-        gaps.append(sum((sums[view] / 5 - release.sums[view]).square().sum() for view in views))
-    assert gaps[1] < 0.8 * gaps[0]
+        fit(tmp_path / "release", tmp_path / f"model-{steps}", steps=steps, **QUICK)
+        sample(tmp_path / f"model-{steps}", tmp_path / f"set-{steps}", count=120)
+        sums = exact_sums(tmp_path / f"set-{steps}", release=release, batch_size=128)
+        gaps.append((sums["coarse_outer"] - release.sums["coarse_outer"]).norm())
+    assert gaps[1] < 0.5 * gaps[0]
+    assert json.loads((tmp_path / "model-40/model.json").read_text())["config"]["design"]["shapes"] == 16
 
 
 @pytest.mark.parametrize(("preset", "lr"), [("paper", 0.1), ("features", 1), ("painter", 10), ("pearl", 1)])

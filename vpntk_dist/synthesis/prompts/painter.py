@@ -1,4 +1,4 @@
-"""The prompt network of the `images` preset.
+"""The prompt network of the `painter` preset.
 
 A classifier trained on synthetic images seizes on anything that tells their classes apart, such as the artefacts of
 a network that knows the class. So the class enters in two places only, both read from the release with the noise
@@ -7,6 +7,7 @@ filtered out: a Gaussian over styles, and a template. Everything else is shared 
     template + shapes·z  →  warp  →  + random field  →  convolutions  →  the drawn style is imposed
 """
 
+from dataclasses import asdict, dataclass, field
 from typing import Self
 
 import torch
@@ -23,19 +24,29 @@ from vpntk_dist.synthesis.objective import Objective, released_targets, shares
 from vpntk_dist.synthesis.prompts import Context, Prompt, require_views
 from vpntk_dist.synthesis.settings import Settings
 
-#: The number of free shapes, and how many frequencies on a side a shape has.
-_SHAPES, _SHAPE_SIDE = 16, 16
-#: The sides of the grids of gains and of the warp, and the warp's deviation as a share of half the image.
-_GRID, _WARP_GRID, _WARP = 8, 3, 0.02
-_CHANNELS = 32
-#: How fast a class's template moves, beside the shared one. Faster, it would learn the release's noise.
-_OWN_PACE = 0.4
-#: The norm of the mean `spectrum` from which images count as aligned. Faces have 0.4, and aerial views 0.03.
-_ALIGNED = 0.25
 #: The views that are matched, and what their shares are multiplied by in the loss. Styles are imposed instead.
-#: The deep stages make things recognisable. More weight on them does not raise a classifier's accuracy.
+#: The deep layers make things recognisable. More weight on them does not raise a classifier's accuracy.
 EMPHASIS = {"spectrum": 6, "coarse_mean": 12, "coarse_outer": 8, "tints": 4}
 EMPHASIS |= {"stage0": 4, "stage1": 4, "stage2": 1, "stage3": 1}
+
+
+@dataclass(frozen=True)
+class Design:
+    """Saved with each model. Models of format 1 saved none, and have these values."""
+
+    #: The number of free shapes, and how many frequencies on a side a shape has.
+    shapes: int = 16
+    shape_side: int = 16
+    #: The sides of the grids of gains and of the warp, and the warp's deviation as a share of half the image.
+    grid: int = 8
+    warp_grid: int = 3
+    warp: float = 0.02
+    channels: int = 32
+    #: How fast a class's template moves, beside the shared one. Faster, it would learn the release's noise.
+    own_pace: float = 0.4
+    #: The norm of the mean `spectrum` from which images count as aligned. Faces have 0.4, and aerial views 0.03.
+    aligned: float = 0.25
+    emphasis: dict[str, float] = field(default_factory=lambda: dict(EMPHASIS))
 
 
 class Painter(Prompt):
@@ -51,10 +62,11 @@ class Painter(Prompt):
 
     def __init__(self, config: Json) -> None:
         super().__init__(config)
+        self.design = design = Design(**config.get("design", {}))
         self.style = Style(Spectrum(config["size"]))
         classes, traits = config["classes"], len(self.style.usual)
         side, kept = self.style.spectrum.side, self.style.spectrum.kept
-        self.sizes = [traits, _SHAPES, 2 * _WARP_GRID**2, _GRID**2, 3 * side**2]
+        self.sizes = [traits, design.shapes, 2 * design.warp_grid**2, design.grid**2, 3 * side**2]
         self.noise_dim = sum(self.sizes)
         self.register_buffer("style_mean", torch.zeros(classes, traits))
         self.register_buffer("style_root", torch.zeros(classes, traits, traits))
@@ -63,38 +75,38 @@ class Painter(Prompt):
         self.register_buffer("textures", torch.zeros(classes, config["bank"], 3, side, side, dtype=torch.uint8))
         self.layout = nn.Parameter(torch.zeros(3, kept, kept))
         self.own_layout = nn.Parameter(torch.zeros(classes, 3, kept, kept))
-        shape = (3, min(kept, _SHAPE_SIDE), min(kept, _SHAPE_SIDE))
-        self.shapes = nn.Parameter(torch.cat([torch.zeros(traits, *shape), 0.05 * torch.randn(_SHAPES, *shape)]))
-        self.place_gain = nn.Parameter(torch.zeros(3, _GRID, _GRID))
+        shape = (3, min(kept, design.shape_side), min(kept, design.shape_side))
+        self.shapes = nn.Parameter(torch.cat([torch.zeros(traits, *shape), 0.05 * torch.randn(design.shapes, *shape)]))
+        self.place_gain = nn.Parameter(torch.zeros(3, design.grid, design.grid))
         self.softening = nn.Parameter(torch.zeros(len(self.style.bands)))
-        self.refiner = Refiner()
+        self.refiner = Refiner(design.channels, design.grid)
 
     @classmethod
     def start(cls, context: Context) -> Self:
         release = context.release
         require_views(release, "painter", "style_centre", "style_mean", "style_outer", "spectrum", "coarse_mean")
         bank = context.settings.bank if context.generator else 0
-        prompt = cls({"classes": len(release.classes), "size": release.recipe.size, "bank": bank})
+        prompt = cls({"classes": len(release.classes), "size": release.recipe.size, "bank": bank, "design": asdict(Design())})
         spectrum = prompt.style.spectrum
         prompt.style_mean, prompt.style_root = style_gaussian(release)
         means = shrink_spectra(*release.mean("spectrum"), release.proportions()).float()
         expected = spectrum.fine(spectrum.prior[None])
         prompt.template = means * expected.norm() * torch.where(expected > 0, 1 / expected, 0)
         strength = release.proportions().float() @ means.flatten(1).norm(dim=1)
-        prompt.alignment = (strength[None] / _ALIGNED).clamp_max(1).square()
+        prompt.alignment = (strength[None] / prompt.design.aligned).clamp_max(1).square()
         if bank:
             prompt.textures = draw_bank(context, lambda images: resize(images, spectrum.side).mul(255).round().byte())
         return prompt
 
     def objective(self, context: Context) -> Objective:
-        release, proportions = context.release, context.release.proportions()
+        release, proportions, emphasis = context.release, context.release.proportions(), self.design.emphasis
         means = {"spectrum": shrink_spectra(*release.mean("spectrum"), proportions).flatten(1)}
         means["coarse_mean"] = shrink_classes(*release.mean("coarse_mean"), proportions)
         for name, view in context.feature_map.views.items():
             if view.spec.kind == "moments":
                 means[name] = shrink_maps(*release.mean(name), release.proportions(name), view.shape[-1])
-        targets = {name: t for name, t in released_targets(release, means).items() if name in EMPHASIS}
-        weights = {name: share * EMPHASIS[name] for name, share in shares(release).items() if name in targets}
+        targets = {name: t for name, t in released_targets(release, means).items() if name in emphasis}
+        weights = {name: share * emphasis[name] for name, share in shares(release).items() if name in targets}
         return Objective(targets, weights, context.settings.loss)
 
     def forward(self, labels: Tensor, noise: Tensor) -> Tensor:
@@ -104,11 +116,11 @@ class Painter(Prompt):
         prior = spectrum.prior / spectrum.prior.norm(dim=(1, 2), keepdim=True)
         # Without alignment, a layout that follows z_style would only let a classifier work back to the class's mean.
         shapes = torch.einsum("nk,kahw->nahw", torch.cat([z_style * self.alignment, z_shape], 1), self.shapes)
-        templates = self.template + self.layout + _OWN_PACE * self.alignment * self.own_layout
+        templates = self.template + self.layout + self.design.own_pace * self.alignment * self.own_layout
         layout = spectrum.invert((_padded(templates.index_select(0, labels), side) + _padded(shapes, side)) * prior)
-        content = _warped(layout, _WARP * z_warp.view(-1, 2, _WARP_GRID, _WARP_GRID))
-        field = spectrum.invert(self._white(labels, white) * prior)
-        content = self.refiner(content + field * self._gains(traits, z_patch))
+        content = _warped(layout, self.design.warp * z_warp.view(-1, 2, self.design.warp_grid, self.design.warp_grid))
+        detail = spectrum.invert(self._white(labels, white) * prior)
+        content = self.refiner(content + detail * self._gains(traits, z_patch))
         traits = traits._replace(log_amplitudes=traits.log_amplitudes + self.alignment * self.softening)
         images = spectrum.to_images(self.style.impose(spectrum.transform(content), traits))
         return resize(images.clamp(0, 1), self.config["size"])
@@ -124,7 +136,7 @@ class Painter(Prompt):
     def _gains(self, traits: Traits, noise: Tensor) -> Tensor:
         """Detail that comes in patches has heavy tails: the kurtosis of exp(s·z)·noise is 3·exp(4s²)."""
         s = ((traits.log_kurtosis - 1.1).clamp(0, 3) / 4).sqrt()[:, :, None, None]
-        patches = 1.4 * s * noise.view(-1, 1, _GRID, _GRID) - s.square()
+        patches = 1.4 * s * noise.view(-1, 1, self.design.grid, self.design.grid) - s.square()
         return _smooth(patches + self.place_gain, self.style.spectrum.side).exp()
 
 
@@ -134,12 +146,12 @@ class Refiner(nn.Module):
     They enlarge bilinearly: a transposed convolution would hide unwanted detail in a chequered pattern.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, channels: int, grid: int) -> None:
         super().__init__()
-        self.down = nn.ModuleList([nn.Conv2d(3, _CHANNELS, 4, 2, 1), nn.Conv2d(_CHANNELS, _CHANNELS, 4, 2, 1)])
-        self.place = nn.Parameter(torch.zeros(_CHANNELS, _GRID, _GRID))
-        self.middle, self.skip = nn.Conv2d(_CHANNELS, _CHANNELS, 3, 1, 1), nn.Conv2d(_CHANNELS, _CHANNELS, 1)
-        self.out = nn.Conv2d(_CHANNELS, 3, 3, 1, 1, bias=False)
+        self.down = nn.ModuleList([nn.Conv2d(3, channels, 4, 2, 1), nn.Conv2d(channels, channels, 4, 2, 1)])
+        self.place = nn.Parameter(torch.zeros(channels, grid, grid))
+        self.middle, self.skip = nn.Conv2d(channels, channels, 3, 1, 1), nn.Conv2d(channels, channels, 1)
+        self.out = nn.Conv2d(channels, 3, 3, 1, 1, bias=False)
         nn.init.zeros_(self.out.weight)
 
     def forward(self, content: Tensor) -> Tensor:
