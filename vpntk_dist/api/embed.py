@@ -1,11 +1,12 @@
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from vpntk_dist.api import Command, Result
 from vpntk_dist.api._shared import MAX_SIZE, NEW_FOLDER, Budgeted, Cached, Computing, Seeded
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.options import option
 from vpntk_dist.privacy.calibration import SENSITIVITY, UNITS, Guarantee
+from vpntk_dist.sites.plan_file import Plan
 
 
 class ReleaseOptions(Seeded):
@@ -55,8 +56,20 @@ class EmbedSettings(EmbedOptions, Command):
     shards: str | Path = option("SHARDS", "a folder or fsspec URL", kw_only=False, form="argument")
     out: str | Path | None = option("RELEASE", f"{NEW_FOLDER}; not needed with --dry-run", default=None, kw_only=False)
     dry_run: bool = option("", "forecast the result, the time and the budget, and spend nothing", default=False)
+    epsilon: float = option("E", "the privacy cost of this release; not needed with --plan", default=None)
+    plan: str | Path | None = option("FILE", "follow what vpntk plan wrote, to merge with other sites", default=None)
+
+    @classmethod
+    def from_call(cls, *arguments: Any, **keywords: Any) -> Self:
+        if keywords.get("plan") is not None:
+            # The plan has published the class names, and the shards must have the same.
+            keywords = Plan.load(keywords["plan"]).completed(keywords, ReleaseOptions.settings())
+            keywords["classes_are_public"] = True
+        return cls(*arguments, **keywords)
 
     def check(self) -> None:
+        if self.epsilon is None:
+            raise UserError("Say what the release may cost with --epsilon, such as 1, or give a --plan.")
         super().check()
         if self.out is None and not self.dry_run:
             raise UserError("Say where the release goes with --out, or ask for a forecast with --dry-run.")

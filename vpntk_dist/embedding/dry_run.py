@@ -12,17 +12,20 @@ from vpntk_dist.embedding.private_pass import unit_weights
 from vpntk_dist.embedding.reader import Reader
 from vpntk_dist.privacy.calibration import Guarantee
 from vpntk_dist.privacy.ledger import Ledger
+from vpntk_dist.teacher.forecast import Forecaster, take_census
+from vpntk_dist.teacher.plan import has_teacher
 
 LABEL = "PRIVATE: this forecast uses exact counts and is outside the guarantee. Nothing was spent or released."
+_OWN = "Recall is that of the release's classifier, from trials on a sample. One trained on synthetic data does less well."
+_STAND_IN = "This preset has no classifier. Recall is that of one on wavelets with the whole budget, as a rough guide."
 
 
 def forecast(reader: Reader, guarantee: Guarantee, ledger: Ledger, budget: float | None, ranks: int) -> Json:
     """A class's signal-to-noise ratio is the most that its sums can be along one direction, over the noise there."""
-    shards = reader.shards
-    units = [0.0] * len(shards.manifest.classes)
-    for block in range(len(shards.blocks)):
-        for sample in shards.read(block):
-            units[sample.label] += 1 / (sample.person_images or 1) if guarantee.unit == "person" else 1
+    shards, census = reader.shards, take_census(reader, guarantee.unit)
+    forecaster, is_own = Forecaster(reader, census), has_teacher(reader.feature_map.recipe)
+    outlooks = forecaster.by_class(guarantee)
+    pace = _seconds_per_image(reader, guarantee.unit) + is_own * forecaster.seconds_per_image
     views = reader.feature_map.views.values()
     share = sum(view.spec.share for view in views if view.spec.by_class)
     return {
@@ -30,11 +33,12 @@ def forecast(reader: Reader, guarantee: Guarantee, ledger: Ledger, budget: float
         **asdict(guarantee),
         "noise_std": guarantee.noise_std,
         "classes": {
-            name: {"units": count, "signal_to_noise": count * math.sqrt(share) / guarantee.noise_std}
-            for name, count in zip(shards.manifest.classes, units, strict=True)
+            name: {"units": count, "signal_to_noise": count * math.sqrt(share) / guarantee.noise_std, **outlook}
+            for name, count, outlook in zip(shards.manifest.classes, census.units, outlooks, strict=True)
         },
+        "verdicts": _OWN if is_own else _STAND_IN,
         "views": {view.spec.name: {"share": view.spec.share, "dim": view.dim} for view in views},
-        "estimated_seconds": _seconds_per_image(reader, guarantee.unit) * shards.manifest.count / ranks,
+        "estimated_seconds": pace * shards.manifest.count / ranks,
         "ledger": str(ledger.path),
         **ledger.preview(guarantee, budget),
     }

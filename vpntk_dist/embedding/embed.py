@@ -32,6 +32,7 @@ from vpntk_dist.embedding.rounds import check_sensitivity, rehearse, release_rou
 from vpntk_dist.embedding.views.module_ntk import with_network
 from vpntk_dist.embedding.weights import Weights
 from vpntk_dist.privacy.ledger import Ledger
+from vpntk_dist.sites.planning import require_planned
 from vpntk_kernels import tuning, uses_triton
 from vpntk_shards import ShardError, ShardSet, open_shards
 
@@ -49,6 +50,8 @@ def embed(settings: EmbedSettings) -> EmbedResult:
     if not settings.dry_run:
         ranks.main(lambda: require_new(Path(str(settings.out))))
     reader = ranks.each(lambda: _reader(shards, *plan_release(shards, settings), settings, ranks))
+    if settings.plan is not None:
+        ranks.each(lambda: require_planned(str(settings.plan), reader.feature_map.recipe, shards.manifest.classes))
     ranks.agree([_key(reader, settings), settings.budget, settings.dry_run])
     ranks.main(lambda: warn_custodian(shards, guarantee))
     ledger = ranks.main(lambda: find_ledger(shards, settings, guarantee, write=not settings.dry_run))

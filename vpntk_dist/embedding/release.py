@@ -12,14 +12,14 @@ from torch import Tensor
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.storage import Json, new_folder, read_json, write_json
 from vpntk_dist.common.tensors import Tensors, prefixed, read_tensors, under, write_tensors
-from vpntk_dist.embedding.recipe import COUNT, Recipe
+from vpntk_dist.embedding.recipe import COUNT, Recipe, ViewSpec
 from vpntk_dist.privacy.calibration import Guarantee
 from vpntk_dist.privacy.noise import grid_step
 from vpntk_dist.privacy.statement import stated_guarantee, write_statement
 from vpntk_dist.teacher.recall import class_recall
 
 DESCRIPTION, TENSORS = "release.json", "release.safetensors"
-_PINNED = "pinned"
+_PINNED, _SITE = "pinned", "site"
 PREPROCESSING = "upright by EXIF, central square, RGB in [0, 1], bilinear to size (antialiased when reducing)"
 
 
@@ -86,8 +86,8 @@ class Release:
         return centre * (self.recipe.view(view).radius or 1)
 
     def describe(self) -> Json:
-        noise_std = self.guarantee.noise_std
-        noise = {"noise_std": noise_std, "grid_step": grid_step(noise_std), "preprocessing": PREPROCESSING}
+        grid = grid_step(self.guarantee.noise_std)
+        noise = {"noise_std": self.noise_std, "grid_step": grid, "preprocessing": PREPROCESSING}
         terms = {**asdict(self.guarantee), "classes": list(self.classes), **noise}
         if recall := class_recall(self):
             terms["teacher_recall"] = recall
@@ -95,8 +95,7 @@ class Release:
 
     def save(self, out: Path) -> None:
         with new_folder(out) as folder:
-            sums = {view.tensor: self.sums[view.name] for view in self.recipe.views}
-            write_tensors(folder / TENSORS, sums | prefixed(_PINNED, self.pinned))
+            write_tensors(folder / TENSORS, self._stored() | prefixed(_PINNED, self.pinned))
             write_json(folder / DESCRIPTION, "release", self.describe(), covers=[TENSORS])
             write_statement(folder, self.describe(), "release")
 
@@ -105,13 +104,27 @@ class Release:
         folder = Path(folder).expanduser()
         description = read_json(folder / DESCRIPTION, "release")
         recipe, guarantee, classes = parse_description(description, folder)
-        tensors = read_tensors(folder / TENSORS)
-        for view in recipe.views:
-            sums = tensors.get(view.tensor, torch.empty(0))
-            if sums.ndim != 2 or len(sums) != (len(classes) if view.by_class else 1) or not sums.isfinite().all():
-                raise UserError(f"{folder / TENSORS} does not hold {view.tensor} as described. Restore it from a copy.")
-        released = {view.name: tensors[view.tensor] for view in recipe.views}
-        return Release(recipe, guarantee, classes, released, description.get("record", {}), under(_PINNED, tensors))
+        tensors, record = read_tensors(folder / TENSORS), description.get("record", {})
+
+        def read(stored: Tensors, record: Json, sites: tuple[Release, ...] = ()) -> Release:
+            sums = {view.name: _checked(view, stored, len(classes), folder) for view in recipe.views}
+            return Release(recipe, guarantee, classes, sums, record, under(_PINNED, tensors), sites=sites)
+
+        sites = (read(under(f"{_SITE}{number}", tensors), own) for number, own in enumerate(record.get("sites", ())))
+        return read(tensors, record, tuple(sites))
+
+    def _stored(self) -> Tensors:
+        tensors = {view.tensor: self.sums[view.name] for view in self.recipe.views}
+        for number, site in enumerate(self.sites):
+            tensors |= prefixed(f"{_SITE}{number}", site._stored())
+        return tensors
+
+
+def _checked(view: ViewSpec, tensors: Tensors, classes: int, folder: Path) -> Tensor:
+    sums = tensors.get(view.tensor, torch.empty(0))
+    if sums.ndim != 2 or len(sums) != (classes if view.by_class else 1) or not sums.isfinite().all():
+        raise UserError(f"{folder / TENSORS} does not hold {view.tensor} as described. Restore it from a copy.")
+    return sums
 
 
 def describe_recipe(recipe: Recipe) -> Json:

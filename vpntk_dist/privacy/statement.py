@@ -42,10 +42,12 @@ def stated_guarantee(release: Json, where: Path) -> Guarantee:
         guarantee, noise_std = msgspec.convert(release, Guarantee), msgspec.convert(release.get("noise_std"), float)
     except ValueError as error:
         raise UserError(f"The description in {where} is damaged: {error}. Restore it from a copy.") from None
-    if not math.isclose(noise_std, guarantee.noise_std, rel_tol=1e-6):
+    # A merged release's sums have the noise of every site.
+    needed = guarantee.noise_std * math.sqrt(len(release.get("record", {}).get("sites", [0])))
+    if not math.isclose(noise_std, needed, rel_tol=1e-6):
         raise UserError(
             f"The description in {where} was edited or damaged: ε = {guarantee.epsilon:g} needs noise of "
-            f"{guarantee.noise_std:.6g}, and it has {noise_std:.6g}. Restore it from a copy."
+            f"{needed:.6g}, and it has {noise_std:.6g}. Restore it from a copy."
         )
     return guarantee
 
@@ -100,7 +102,7 @@ model and synthetic image made from the release alone.
 | unit | {guarantee.unit} |
 | adjacency | {guarantee.adjacency} |
 | mechanism | Gaussian, calibrated analytically, under a secret key that was never stored |
-| noise on each number | standard deviation {guarantee.noise_std:.6g} |
+| noise on each number | standard deviation {release["noise_std"]:.6g} |
 | what one {guarantee.unit} adds | a vector of length at most {norm:.3g} |
 
 Classes:

@@ -1,4 +1,4 @@
-"""The linear head, worked out from a release's noisy gradients: Nesterov's method, with a step size that sets itself."""
+"""The linear head, from a release's noisy gradients: Nesterov's method, with a step size that sets itself."""
 
 import math
 

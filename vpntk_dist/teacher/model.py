@@ -52,7 +52,8 @@ class Teacher(nn.Module):
         self.register_buffer("prior", torch.zeros(shape.classes))
 
     @classmethod
-    def from_release(cls, release: Release, extractor: str | None = None) -> Self:
+    def from_release(cls, release: Release, extractor: str | None = None, balanced: bool = False) -> Self:
+        """With `balanced`, it takes the classes to be equally common."""
         recipe = release.recipe
         if not has_teacher(recipe):
             raise UserError(
@@ -72,7 +73,8 @@ class Teacher(nn.Module):
             head[:, -1] -= log_prior(site) / design.schedule.constant
             # A site speaks for a class as far as it holds that class.
             teacher.heads[number] = head * (counts[number] / counts.sum(0))[:, None]
-        teacher.prior = log_prior(release).float()
+        if not balanced:
+            teacher.prior = log_prior(release).float()
         return teacher.eval()
 
     @cached_property

@@ -37,7 +37,7 @@ class Standardiser(nn.Module):
 
 
 def _centre(release: Release, view: str) -> Tensor:
-    """A noisy mean, shrunk in bands that double in length. Its noise would shift every row alike, and use up their norm."""
+    """A noisy mean, shrunk in bands that double in length. Noise would shift all rows alike, and use up their norm."""
     mean, noise = release.mean(view)
     width = mean.shape[1]
     bands = mean[0].tensor_split([2**power for power in range(3, (width // 2).bit_length())])
