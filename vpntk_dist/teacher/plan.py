@@ -25,9 +25,9 @@ class Part:
     signal: str
     #: Each is the mean of what the ones before it leave.
     means: tuple[str, ...]
-    #: The second moment of the first `leading` coordinates, once centred.
+    #: The second moment, once centred, of all coordinates or of so many `leading` ones.
     outer: str | None = None
-    leading: int = 1024
+    leading: int | None = None
     #: Its part of a row's squared norm.
     weight: float = 1.0
 

@@ -20,7 +20,7 @@ class Standardiser(nn.Module):
         self.part = part
         self.register_buffer("centres", torch.zeros(len(part.means), width))
         # It acts on the first coordinates alone.
-        self.register_buffer("whitening", torch.eye(min(width, part.leading) if part.outer else 0))
+        self.register_buffer("whitening", torch.eye(min(width, part.leading or width) if part.outer else 0))
 
     def read(self, release: Release) -> None:
         self.centres = torch.stack([_centre(release, view) for view in self.part.means]).float()

@@ -1,13 +1,17 @@
-"""Class means and one covariance of centred DINOv2 features."""
+"""Class means and one covariance of centred DINOv2 features, and a teacher that is standardised by the same views."""
 
-from vpntk_dist.embedding.recipe import Preset, ViewSpec
+from vpntk_dist.embedding.recipe import Preset, Round, Setup, ViewSpec
+from vpntk_dist.teacher.plan import Part, head_rounds
 
-_ROUNDS = [
-    [ViewSpec("centre", "mean", 0.03, "pooled", by_class=False)],
-    [
-        ViewSpec("mean", "mean", 0.4, "pooled", centre="centre"),
-        ViewSpec("outer", "outer", 0.55, "pooled", centre="centre", by_class=False),
+
+def _rounds(setup: Setup) -> list[Round]:
+    moments = [
+        ViewSpec("mean", "mean", 0.2, "pooled", centre="centre"),
+        ViewSpec("outer", "outer", 0.25, "pooled", centre="centre", by_class=False),
         ViewSpec("ntk", "ntk", 0.01, "pooled", centre="centre", options={"widths": [64]}),
-    ],
-]
-PLUGIN = Preset(lambda setup: _ROUNDS, prompt="gaussian", size=112, extractor="facebook/dinov2-small", least_side=112)
+    ]
+    teacher = head_rounds(setup, 0.5, [Part("pooled", ("centre",), "outer")])
+    return [[ViewSpec("centre", "mean", 0.03, "pooled", by_class=False)], moments, *teacher]
+
+
+PLUGIN = Preset(_rounds, prompt="gaussian", size=112, extractor="facebook/dinov2-small", least_side=112)

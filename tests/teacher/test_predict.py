@@ -1,0 +1,88 @@
+import csv
+import json
+import os
+import subprocess
+import sys
+import zipfile
+
+import pytest
+import torch
+from PIL import Image
+
+from support import CLASSES, pictures
+from vpntk_dist import ShardError, UserError, export, inspect, predict
+from vpntk_dist.embedding.release import Release
+from vpntk_dist.teacher.model import Teacher
+from vpntk_dist.teacher.predicting import as_text
+
+
+def rows_of(path):
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_nested_folders_odd_names_and_unreadable_files(sites, tmp_path):
+    names = ["=SUM(A1).png", 'a,"b".jpg', "deep/er/é.png"]
+    (tmp_path / "in/deep/er").mkdir(parents=True)
+    for name, (pixels, _) in zip(names, pictures(3, size=20, seed=9), strict=True):
+        Image.fromarray(pixels).save(tmp_path / "in" / name)
+    (tmp_path / "in/z.png").write_bytes(b"not a picture")
+    result = predict(sites / "0", tmp_path / "in", tmp_path / "out.csv")
+    *good, bad = rows_of(tmp_path / "out.csv")
+    assert [row["file"] for row in good] == ["'=SUM(A1).png", *names[1:]]
+    assert [row["label"] for row in good] == list(CLASSES) and list(bad) == ["file", "label", *CLASSES]
+    assert all(sum(float(row[name]) for name in CLASSES) == pytest.approx(1, abs=1e-5) for row in good)
+    assert (bad["file"], bad["label"], result.unreadable, result.accuracy) == ("z.png", "", ["z.png"], None)
+    assert predict(sites / "0", tmp_path / "in" / names[2], tmp_path / "one.csv").labels["blue"] == 1
+    with pytest.raises(UserError, match="can be read"):
+        predict(sites / "0", tmp_path / "in/z.png", tmp_path / "none.csv")
+    assert not (tmp_path / "none.csv").exists()
+
+
+@pytest.mark.parametrize(("cell", "shown"), [("-1", "-1"), ("+1.5", "+1.5"), ("-1+A1", "'-1+A1"), ("@x", "'@x")])
+def test_formulas_become_text_and_numbers_stay(cell, shown):
+    assert as_text(cell) == shown
+
+
+def test_shards_are_scored_and_the_release_shows_its_own_recall(sites, tmp_path):
+    result = predict(sites / "0", sites / "shards1", tmp_path / "out.csv")
+    assert result.count == 90 and result.accuracy > 0.95 and set(result.recall) == set(CLASSES)
+    assert inspect(sites / "0")["teacher_recall"]["red"]["high"] > 0.9
+
+
+def test_mistakes_are_named(sites, release_of, tmp_path):
+    with pytest.raises(UserError, match="holds no classifier"):
+        predict(release_of("dp-merf"), sites / "shards0", tmp_path / "out.csv")
+    with pytest.raises(ShardError, match="does not exist"):
+        predict(sites / "0", tmp_path / "nothing", tmp_path / "out.csv")
+    with pytest.raises(UserError, match="already exists"):
+        predict(sites / "0", sites / "shards0", sites / "plan.json")
+
+
+def test_plain_pytorch_runs_an_export(sites, release_of, extractor, tmp_path):
+    releases = {"wavelets": sites / "0", "extractor": release_of("features")}
+    expected = {}
+    for name, release in releases.items():
+        result = export(release, tmp_path / name, extractor=extractor)
+        images = torch.rand(3, 3, result.size, result.size, generator=torch.Generator().manual_seed(0))
+        expected[name] = Teacher.from_release(Release.load(release), extractor)(images)
+        with zipfile.ZipFile(result.classifier) as archive:
+            for member in archive.namelist():
+                data = archive.read(member)
+                assert not data.startswith((b"PK\x03\x04", b"\x80\x02c", b"\x80\x02}")), member
+                assert b'"use_pickle": true' not in data and os.getcwd().encode() not in data, member
+    script = """
+import json, sys, torch
+sys.modules.update(dict.fromkeys(["vpntk_dist", "vpntk_kernels", "vpntk_shards", "timm"]))
+found = {}
+for name in ("wavelets", "extractor"):
+    size = json.load(open(f"{name}/classifier.json"))["size"]
+    images = torch.rand(3, 3, size, size, generator=torch.Generator().manual_seed(0))
+    classifier = torch.export.load(f"{name}/classifier.pt2").module()
+    found[name] = torch.cat([classifier(images[:1]), classifier(images[1:])]).tolist()
+print(json.dumps(found))
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    for name, logits in json.loads(done.stdout).items():
+        torch.testing.assert_close(torch.tensor(logits), expected[name], atol=1e-2, rtol=1e-3)
