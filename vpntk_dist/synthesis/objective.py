@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from vpntk_dist.common.tensors import Tensors
 from vpntk_dist.embedding.recipe import COUNT
 from vpntk_dist.embedding.release import Release
+from vpntk_dist.teacher.plan import ROWS
 
 
 class Objective(nn.Module):
@@ -49,10 +50,10 @@ class Objective(nn.Module):
 
 
 def released_targets(release: Release, means: Tensors | None = None) -> Tensors:
-    """Every view but the count. `means` replaces the noisy means of some, such as with denoised ones."""
+    """Every view but the count and the teacher's steps. `means` replaces some noisy means, as with denoised ones."""
     targets = {}
     for view in release.recipe.views:
-        if view.name != COUNT:
+        if view.name != COUNT and view.signal != ROWS:
             mean = (means or {}).get(view.name, release.mean(view.name)[0])
             targets[view.name] = mean * release.proportions(view.name)[:, None]
     return targets

@@ -18,13 +18,17 @@ START = 8.0
 class Descent:
     def __init__(self, release: Release, width: int) -> None:
         self.schedule = schedule = design_of(release.recipe).schedule
-        counts = release.counts()
+        counts, noise = release.counts(), release.noise(step_name(0)) / math.sqrt(schedule.steps)
+        #: What each class's samples are multiplied by. It is at most 1.
+        self.weights = (max(schedule.evenness * float(counts.min()), schedule.least_units * noise) / counts).clamp_max(1)
+        #: The part of the head's logits that comes from the classes' sizes, as weighted.
+        self.prior = log_prior(release) + self.weights.log()
+        counts = counts * self.weights
         self.count, self.taken = float(counts.sum()), 0
         self.head = torch.zeros(len(counts), width, dtype=torch.float64)
-        self.head[:, -1] = log_prior(release) / schedule.constant
+        self.head[:, -1] = self.prior / schedule.constant
         self.velocity, self.last, self.total = (torch.zeros_like(self.head) for _ in range(3))
-        noise = release.noise(step_name(0)) / self.count * math.sqrt(schedule.steps)
-        self.largest_rate = schedule.logit_noise * (1 - schedule.momentum) / noise
+        self.largest_rate = schedule.logit_noise * (1 - schedule.momentum) * self.count / (noise * schedule.steps)
         # The loss curves less along a class's row, the smaller the class is.
         self.rate = min(self.largest_rate, START / float(counts.max() / counts.sum()))
         self.window = math.ceil(schedule.averaged * schedule.steps)
@@ -33,8 +37,11 @@ class Descent:
         """Where the next gradient is taken."""
         return self.head + self.schedule.momentum * self.velocity
 
-    def averaged(self) -> Tensor:
-        return self.total / self.window
+    def finished(self, prior: Tensor | float) -> Tensor:
+        """The mean head of the last steps, with `prior` in place of the one that it was trained under."""
+        head = self.total / self.window
+        head[:, -1] += (prior - self.prior) / self.schedule.constant
+        return head
 
     def step(self, release: Release) -> None:
         name = step_name(self.taken)

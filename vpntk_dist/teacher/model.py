@@ -69,8 +69,7 @@ class Teacher(nn.Module):
         for number, (site, rows) in enumerate(zip(sites, teacher.rows, strict=True)):
             assert isinstance(rows, Rows)
             rows.read(site)
-            head = descend(site, site.sums[step_name(0)].shape[1]).averaged()
-            head[:, -1] -= log_prior(site) / design.schedule.constant
+            head = descend(site, site.sums[step_name(0)].shape[1]).finished(0)
             # A site speaks for a class as far as it holds that class.
             teacher.heads[number] = head * (counts[number] / counts.sum(0))[:, None]
         if not balanced:

@@ -37,12 +37,16 @@ class Schedule:
     """How the head descends. A release stores these with its rows, so that its teacher never changes."""
 
     steps: int = 40
-    clip: float = 0.25
+    clip: float = 0.2
     momentum: float = 0.8
     #: The deviation that the noise of all steps may add to a logit. This bounds the step size.
-    logit_noise: float = 1.7
+    logit_noise: float = 1.5
     #: The last part of the steps, over which the head is averaged.
     averaged: float = 0.3
+    #: A class counts for at most this many times the smallest, or else clipping would drown the rare ones…
+    evenness: float = 2.0
+    #: …but none is cut to fewer units than this many times the noise, for the sake of one too small to learn.
+    least_units: float = 120.0
     #: The value of the column that stands for the bias.
     constant: float = 0.1
 

@@ -45,7 +45,7 @@ def predict(settings: PredictSettings) -> PredictResult:
     release = Release.load(settings.release)
     teacher = Teacher.from_release(release, settings.extractor, settings.balanced).to(ranks.device)
     classes, size = release.classes, release.recipe.size
-    images, total = _open(str(settings.images), Reading.from_json(getattr(release.recipe, "reading", None)))
+    images, total = _open(str(settings.images), Reading.from_json(release.recipe.reading))
     table = io.StringIO()
     writer = csv.writer(table)
     writer.writerow(["file", "label", *map(as_text, _columns(classes))])

@@ -6,7 +6,7 @@ from torch import Tensor
 from vpntk_dist.embedding.recipe import ViewSpec
 from vpntk_dist.embedding.release import Release
 from vpntk_dist.embedding.views import Target, View, one_sided
-from vpntk_dist.teacher.descent import descend
+from vpntk_dist.teacher.descent import descend, log_prior
 from vpntk_kernels import mean_sums
 
 
@@ -19,7 +19,7 @@ class Confusion(View):
         self.register_buffer("head", None)
 
     def adapt(self, earlier: Release) -> None:
-        self.head = descend(earlier, self.width).averaged().float()
+        self.head = descend(earlier, self.width).finished(log_prior(earlier)).float()
 
     def sensitivity(self, adjacency: str) -> float:
         return one_sided(adjacency)
