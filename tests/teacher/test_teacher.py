@@ -44,7 +44,9 @@ def release():
     return tried(*stripes(400, 4, 0), epsilon=1, units=torch.full((400,), 5.0))
 
 
-@pytest.mark.parametrize(("channels", "width", "expected"), [(1, 1360, [0, 0, 0]), (3, 1488, [0, 0, 0])])
+@pytest.mark.parametrize(
+    ("channels", "width", "expected"), [(1, 1360, [1.5222, -0.6794, 1.1523]), (3, 1488, [1.2446, 3.4318, 1.7357])]
+)
 def test_the_wavelets_that_stored_releases_name_never_change(channels, width, expected):
     steps = torch.arange(channels * 32 * 32, dtype=torch.float64)
     rows = Scattering(channels)((steps.square() % 251 / 250).view(1, channels, 32, 32))

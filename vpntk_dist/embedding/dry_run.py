@@ -16,7 +16,9 @@ from vpntk_dist.teacher.forecast import Forecaster, take_census
 from vpntk_dist.teacher.plan import has_teacher
 
 LABEL = "PRIVATE: this forecast uses exact counts and is outside the guarantee. Nothing was spent or released."
-_OWN = "Recall is that of the release's classifier, from trials on a sample. One trained on synthetic data does less well."
+_OWN = (
+    "Recall is that of the release's classifier, from trials on a sample. One trained on synthetic data does less well."
+)
 _STAND_IN = "This preset has no classifier. Recall is that of one on wavelets with the whole budget, as a rough guide."
 
 

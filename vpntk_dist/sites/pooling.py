@@ -53,7 +53,9 @@ def _means_beside(release: Release, view: ViewSpec) -> ViewSpec | None:
     if view.kind != "outer":
         return view if view.kind == "mean" else None
     rows = (view.signal, view.centre, view.radius, view.options)
-    alike = (other for other in release.recipe.views if (other.signal, other.centre, other.radius, other.options) == rows)
+    alike = (
+        other for other in release.recipe.views if (other.signal, other.centre, other.radius, other.options) == rows
+    )
     return next((other for other in alike if other.kind == "mean" and other.by_class >= view.by_class), None)
 
 

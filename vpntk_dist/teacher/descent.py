@@ -20,7 +20,9 @@ class Descent:
         self.schedule = schedule = design_of(release.recipe).schedule
         counts, noise = release.counts(), release.noise(step_name(0)) / math.sqrt(schedule.steps)
         #: What each class's samples are multiplied by. It is at most 1.
-        self.weights = (max(schedule.evenness * float(counts.min()), schedule.least_units * noise) / counts).clamp_max(1)
+        self.weights = (max(schedule.evenness * float(counts.min()), schedule.least_units * noise) / counts).clamp_max(
+            1
+        )
         #: The part of the head's logits that comes from the classes' sizes, as weighted.
         self.prior = log_prior(release) + self.weights.log()
         counts = counts * self.weights

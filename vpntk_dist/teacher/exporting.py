@@ -40,6 +40,8 @@ class _Standalone(nn.Module):
     def __init__(self, teacher: Teacher) -> None:
         super().__init__()
         self.teacher, self.extractor = teacher, teacher.extractor if teacher.shape.extractor else None
+        for weight in self.parameters():  # The archive expects the usual memory order.
+            weight.data = weight.data.contiguous()
 
     def forward(self, images: Tensor) -> Tensor:
         return self.teacher(images)

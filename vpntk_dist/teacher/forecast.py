@@ -112,7 +112,9 @@ class Forecaster:
             stands_for = (units / labels.bincount(minlength=classes))[labels]
             signals = {name: rows[used.to(device)] for name, rows in self.signals.items()}
             blank = Release(self.recipe, guarantee, self.classes, {})
-            release = try_teacher(self.feature_map, blank, signals, labels.to(device), stands_for.to(device), seed * FOLDS + fold)
+            release = try_teacher(
+                self.feature_map, blank, signals, labels.to(device), stands_for.to(device), seed * FOLDS + fold
+            )
             self.seconds_per_image = (time.perf_counter() - start) / max(len(used), SLOW_SAMPLE)
             teacher = Teacher.from_release(release).to(device)
             votes = teacher.logits(*(rows[held.to(device)] for rows in self.signals.values())).argmax(1).cpu()

@@ -66,7 +66,9 @@ def predict(settings: PredictSettings) -> PredictResult:
     if not pairs:
         raise UserError(f"No image in {settings.images} can be read. Give image files; vpntk pack says why one fails.")
     if unreadable:
-        logger.warning("%d files were unreadable, such as %r. Their rows have no label.", len(unreadable), unreadable[0])
+        logger.warning(
+            "%d files were unreadable, such as %r. Their rows have no label.", len(unreadable), unreadable[0]
+        )
     # Without the mark, Excel reads names that are not ASCII in the wrong encoding.
     text = table.getvalue()
     write_file(out, text.encode("utf-8" if text.isascii() else "utf-8-sig", "backslashreplace"))
@@ -84,7 +86,9 @@ def _columns(classes: Sequence[str]) -> Sequence[str]:
 
 def _open(location: str, reading: Reading) -> tuple[Iterator[_Image], int]:
     """The images, and their number if it is known, or else 0."""
-    if "://" not in location and not ((Path(location) / "manifest.json").exists() and any(Path(location).glob("*.tar"))):
+    if "://" not in location and not (
+        (Path(location) / "manifest.json").exists() and any(Path(location).glob("*.tar"))
+    ):
         return (_Image(name, data) for name, data in read_images(location, reading)), 0
     shards = open_shards(location)
     samples = (sample for block in range(len(shards.blocks)) for sample in shards.read(block))
