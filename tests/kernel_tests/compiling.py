@@ -4,9 +4,10 @@ Tensors on the meta device take the GPU's path through the library. Triton then 
 each launch (alignment, sizes of 1, absent pointers), under a driver that only names the target.
 """
 
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from unittest import mock
 
@@ -14,17 +15,18 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
-from kernel_tests.cases import make_op
-from vpntk_kernels import launch, residual_sums, stretch
+from vpntk_kernels import Network, launch, stretch
+from vpntk_kernels.dispatch import Call
+from vpntk_kernels.trials.trial import OPERATIONS
 
-# Op, dtype, n, d, classes, widths, and whether there is a backward pass. These use every shipped tile.
+_PLAIN = Call("ntk", torch.bfloat16, 16_384, 512, 10, widths=(1024, 10))
+# Between them, these launch every kernel of the sums and use every shipped tile.
 CALLS = (
-    ("plain", torch.bfloat16, 16_384, 512, 10, (1024,), False),
-    ("plain", torch.bfloat16, 16_384, 12_288, 10, (1024,), True),
-    ("residual", torch.float32, 4096, 3969, 10, (), False),
-    ("layer_norm", torch.float32, 16_384, 1024, 10, (1024,), False),
-    ("moment", torch.float16, 128, 16_384, 2, (), True),
-    ("stretch", torch.float16, 256, 256, 1, (), False),
+    _PLAIN,
+    replace(_PLAIN, d=12_288, backward=True, surrogate=4.0),
+    replace(_PLAIN, dtype=torch.float32, d=1024, layer_norm=True),
+    Call("moments", torch.float16, 128, 16_384, 2, backward=True),
+    Call("residual", torch.float32, 4096, 3969, 10),
 )
 
 
@@ -59,19 +61,23 @@ def compiled_for(capability: int) -> Iterator[list[tuple[Any, Any]]]:
         yield launched
 
 
-def call(name: str, dtype: torch.dtype, n: int, d: int, classes: int, widths: tuple[int, ...], grad: bool) -> None:
-    """One call of an op on the meta device, and with `grad` its backward pass."""
+def launch_on_meta(call: Call) -> None:
     with torch.device("meta"):
-        x = torch.empty(n, d, dtype=dtype, requires_grad=grad)
-        labels, weights = torch.empty(n, dtype=torch.int64), torch.empty(n)
-        canvas, sides = torch.empty(n, d, d, 3, dtype=torch.uint8), torch.empty(n, dtype=torch.int32)
-    if name == "stretch":
-        stretch(canvas, sides, dtype, backend="triton")
-        return
-    if name == "residual":
-        residual_sums(x, labels, weights, torch.empty(classes, d, device="meta"), 1.0, backend="triton")
-        return
-    op = make_op(name, d, "triton", surrogate=4.0, widths=widths)
-    sums = op.sums(x, labels, weights, classes=classes)
-    if grad:
+        x = torch.empty(call.n, call.d, dtype=call.dtype, requires_grad=call.backward)
+        rows = x, torch.empty(call.n, dtype=torch.int64), torch.empty(call.n)
+        options: dict[str, Any] = {"classes": call.classes}
+        if call.op == "residual":
+            options = {"head": torch.empty(call.classes, call.d), "clip": 1.0}
+        if call.op == "ntk":
+            weights = tuple(torch.empty(q, p) for p, q in itertools.pairwise((call.d, *call.widths)))
+            network = Network(weights, tuple(map(torch.empty, call.widths)), call.layer_norm)
+            options |= {"network": network, "surrogate": call.surrogate}
+    sums = OPERATIONS[call.op][0](*rows, **options, backend="triton")
+    if call.backward:
         torch.autograd.grad(sums, x, torch.empty_like(sums))
+
+
+def stretch_on_meta() -> None:
+    with torch.device("meta"):
+        canvas, sides = torch.empty(256, 256, 256, 3, dtype=torch.uint8), torch.empty(256, dtype=torch.int32)
+    stretch(canvas, sides, torch.float16, backend="triton")

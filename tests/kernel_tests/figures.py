@@ -1,9 +1,11 @@
-"""The tables of docs/kernels.md: `PYTHONPATH=tests python -m kernel_tests.figures accuracy|summation|resources`."""
+"""The tables of docs/kernels.md: `PYTHONPATH=tests python -m kernel_tests.figures NAME`."""
 
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import torch
@@ -40,23 +42,51 @@ def summation() -> None:
         print("", n, *(f"{(op.sums(*rows, classes=1) - exact).norm():.1e}" for op in ops), "", sep=" | ")
 
 
+def bf16() -> None:
+    """What rounding the rows and the network to bf16 does to the sums of the `paper` preset's NTK view."""
+    x, labels, _ = make_rows(4096, 512, 10, torch.float32)
+    x, weights = torch.nn.functional.normalize(x.relu()) * 512**0.5, torch.ones_like(x[:, 0])
+    whole, rounded = (make_op("plain", 512, backend, widths=(800,)) for backend in BACKENDS)
+    sums = whole.sums(x, labels, weights, classes=10)
+    error = (rounded.sums(x.bfloat16(), labels, weights, classes=10) - sums).norm()
+    print(f"{error / sums.norm():.1e} of the sums; {error / sums.numel() ** 0.5:.1e} on each coordinate")
+
+
+def twins() -> None:
+    """Each twin's rate over the compiled closed form's on a CPU: quartiles of 101 pairs of calls, in CPU time."""
+    from vpntk_dist.benchmarks import kernel
+
+    def seconds(peer: kernel.Peer) -> float:
+        peer.sums(*batch)
+        start = time.process_time()
+        peer.sums(*batch)
+        return time.process_time() - start
+
+    torch.set_num_threads(1)
+    for work in (work for work in kernel.CPU_WORK if not work.width):
+        batch, _ = kernel.make_inputs(work, torch.device("cpu"))
+        peers = kernel.peers(work, batch[1], None, compiled=True)
+        ratios = [seconds(peers["compiled"]) / seconds(peers["twin"]) for _ in range(101)]
+        print(work, *(f"{ratio:.2f}" for ratio in statistics.quantiles(ratios)))
+
+
 def resources() -> None:
     import triton
 
-    from kernel_tests.compiling import CALLS, call, compiled_for
+    from kernel_tests.compiling import CALLS, compiled_for, launch_on_meta
 
     for capability, target in ((80, "sm_80"), (90, "sm_90a")):
-        for arguments in CALLS:
+        for call in CALLS:
             with compiled_for(capability) as launched:
-                call(*arguments)
+                launch_on_meta(call)
             for _, binary in launched:
                 with tempfile.TemporaryDirectory() as folder:
                     Path(folder, "kernel.ptx").write_text(binary.asm["ptx"])
                     command = [triton.knobs.nvidia.ptxas.path, "-arch", target, "-v", "kernel.ptx"]
                     log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
                 used = re.findall(r"\d+ registers|\d+ bytes spill stores|serialized", log)
-                print(target, *arguments[:4], binary.name, f"{binary.metadata.shared / 1024:g} KB shared", *used)
+                print(target, call, binary.name, f"{binary.metadata.shared / 1024:g} KB shared", *used)
 
 
 if __name__ == "__main__":
-    {"accuracy": accuracy, "summation": summation, "resources": resources}[sys.argv[1]]()
+    {figure.__name__: figure for figure in (accuracy, summation, bf16, twins, resources)}[sys.argv[1]]()

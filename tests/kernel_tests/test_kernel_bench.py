@@ -43,6 +43,13 @@ def test_the_peers_compute_the_whole_result(work):
             assert relative_error(*gradients) < 1e-5, name
 
 
+def test_the_peers_of_the_residual_sums_agree():
+    work = kernel.Work("residual", "fp32", 16, 24, 0, 3)
+    batch, _ = kernel.make_inputs(work, DEVICE)
+    peers = kernel.peers(work, batch[1], None, compiled=False)
+    assert relative_error(peers["twin"].sums(*batch), peers["eager"].sums(*batch)) < 1e-5
+
+
 def test_quick_rows():
     pytest.importorskip("triton")
     rows = json.loads(json.dumps(kernel.kernel_rows(DEVICE, quick=True)))
@@ -51,4 +58,6 @@ def test_quick_rows():
         assert set(row) == {"op", "dtype", "n", "d", "width", "classes", "samples_per_s"}
         rates = row["samples_per_s"]
         assert rates.pop("compiled") is None and all(rate > 0 for rate in rates.values())
-        assert set(rates) == {"triton", "twin", "eager"} | ({"vmap", "loop", "two_gemms"} if row["width"] else set())
+        assert set(rates) - {"auto"} == {"triton", "twin", "eager"} | (
+            {"vmap", "loop", "two_gemms"} if row["width"] else set()
+        )

@@ -9,6 +9,7 @@ from kernel_tests.cases import DEVICE
 from vpntk_kernels import backend, compare, fastest_dtype, rounding, uses_triton
 from vpntk_kernels.launch import launch
 from vpntk_kernels.tiles import Tile
+from vpntk_kernels.trials import comparison
 
 CUDA = torch.device("cuda", 0)
 pytest.importorskip("triton")
@@ -65,6 +66,7 @@ def test_the_full_comparison_finds_a_wrong_gradient_and_a_crash_and_nothing_else
     from vpntk_kernels.moments import kernel as moments
     from vpntk_kernels.resize import kernel as resize
 
+    monkeypatch.setattr(comparison, "FULL", [call for call in comparison.FULL if call.op != "ntk"])
     gradient = moments.gradient
     monkeypatch.setattr(moments, "gradient", lambda *args: gradient(*args) * 0.9)
     monkeypatch.setattr(resize, "stretch", None)

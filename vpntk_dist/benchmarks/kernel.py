@@ -13,11 +13,12 @@ from torch._dynamo.exc import BackendCompilerFailed
 from torch.nn.functional import linear, normalize, one_hot
 
 from vpntk_dist.benchmarks.timing import rate
-from vpntk_kernels import Network, moment_sums, ntk_sums, outer_sums
+from vpntk_kernels import Network, moment_sums, ntk_sums, outer_sums, residual_sums, tuning, uses_triton
 from vpntk_kernels.reference import ntk_features
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 OUTPUTS = 10
+CLIP = 0.5
 LOOP_ROWS = 64
 VMAP_CHUNKS = 8
 
@@ -26,7 +27,7 @@ Sums = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Work:
-    op: str  # "forward" or "forward+backward" of the NTK sums, or the forward pass of "moments" or "outer"
+    op: str  # "forward" or "forward+backward" of the NTK sums, or else "moments", "outer" or "residual"
     dtype: str
     n: int
     d: int
@@ -49,28 +50,32 @@ GPU_WORK = (
     Work("forward+backward", "bf16", 4096, 512, 1024, 10),
     Work("moments", "bf16", 2048, 65_536, 0, 10),
     Work("outer", "fp32", 16_384, 384, 0, 10),
+    Work("residual", "fp32", 16_384, 4096, 0, 10),
 )
 CPU_WORK = (
     Work("forward", "fp32", 1024, 512, 1024, 10),
     Work("forward+backward", "fp32", 256, 512, 1024, 2),
     Work("moments", "fp32", 128, 16_384, 0, 2),
     Work("outer", "fp32", 256, 384, 0, 2),
+    Work("residual", "fp32", 512, 4096, 0, 10),
 )
-QUICK_WORK = tuple(replace(work, n=16, d=24, width=min(work.width, 32), classes=2) for work in CPU_WORK)
+QUICK_WORK = tuple(replace(work, n=16, d=24, width=min(work.width, 32), classes=2) for work in CPU_WORK[:4])
 
 
 def kernel_rows(device: torch.device, quick: bool) -> list[dict[str, Any]]:
     """A row for each piece of work: the fields of `Work`, and "samples_per_s" for each peer that applies to it.
 
     A rate is None where its peer cannot run: "triton" without Triton, and "compiled" without a compiler or if `quick`.
+    On a GPU, the NTK sums also have "auto", which users get: the fastest way that tuning finds.
     """
     rows = []
     for work in QUICK_WORK if quick else GPU_WORK if device.type == "cuda" else CPU_WORK:
         batch, network = make_inputs(work, device)
-        rates = {
-            name: _samples_per_s(peer, batch, work.backward, seconds=0.01 if quick else 0.5)
-            for name, peer in peers(work, batch[1], network, compiled=not quick).items()
-        }
+        with tuning():
+            rates = {
+                name: _samples_per_s(peer, batch, work.backward, seconds=0.01 if quick else 0.5)
+                for name, peer in peers(work, batch[1], network, compiled=not quick).items()
+            }
         rows.append({**asdict(work), "samples_per_s": rates})
     return rows
 
@@ -96,7 +101,10 @@ def peers(work: Work, labels: Tensor, network: Network | None, compiled: bool) -
     sizes: dict[str, Any] = {"classes": work.classes, "longest": int(labels.bincount().max())}
     ours: Callable[..., Tensor]
     others = {}
-    if network is None:
+    if work.op == "residual":
+        head = torch.randn(work.classes, work.d, generator=torch.Generator().manual_seed(0)).to(labels.device)
+        ours, closed = partial(_residual_sums, head=head), partial(_closed_residual, head=head)
+    elif network is None:
         ours = moment_sums if work.op == "moments" else outer_sums
         closed = (
             partial(_closed_moments, classes=work.classes) if work.op == "moments" else partial(_closed_outer, **sizes)
@@ -113,13 +121,15 @@ def peers(work: Work, labels: Tensor, network: Network | None, compiled: bool) -
             "loop": Peer(partial(_loop_ntk, network=network, classes=work.classes), min(work.n, LOOP_ROWS)),
             "two_gemms": Peer(lambda x, labels, weights: linear(x, matrix).T @ x, work.n),
         }
-    has_triton = importlib.util.find_spec("triton") is not None
+    has_triton = importlib.util.find_spec("triton") is not None and uses_triton("triton", labels.device)
     whole: dict[str, Sums | None] = {
         "triton": partial(ours, classes=work.classes, backend="triton") if has_triton else None,
         "twin": partial(ours, classes=work.classes, backend="torch"),
         "compiled": partial(torch.compile(closed.func, dynamic=False), **closed.keywords) if compiled else None,
         "eager": closed,
     }
+    if labels.is_cuda and network is not None:
+        whole["auto"] = partial(ours, classes=work.classes)
     return {name: Peer(sums, work.n) for name, sums in whole.items()} | others
 
 
@@ -191,6 +201,17 @@ def _closed_outer(x: Tensor, labels: Tensor, weights: Tensor, classes: int, long
     scale = weights / rows.float().square().sum(2).clamp_min(1)
     i, j = torch.triu_indices(x.shape[1], x.shape[1], device=x.device)
     return ((rows * scale[..., None]).to(x.dtype).mT @ rows)[:, i, j] * torch.where(i == j, 1.0, math.sqrt(2))
+
+
+def _residual_sums(x: Tensor, labels: Tensor, weights: Tensor, head: Tensor, classes: int, **backend: str) -> Tensor:
+    """Takes `classes` as the other sums do, though the head already says it."""
+    return residual_sums(x, labels, weights, head, CLIP, **backend)
+
+
+def _closed_residual(x: Tensor, labels: Tensor, weights: Tensor, head: Tensor) -> Tensor:
+    residuals = linear(x, head).softmax(1) - one_hot(labels, len(head))
+    scale = weights / (residuals.norm(dim=1) * x.norm(dim=1)).clamp_min(CLIP)
+    return (residuals * scale[:, None]).T @ x
 
 
 def _vmap_ntk(x: Tensor, labels: Tensor, weights: Tensor, network: Network, classes: int, chunk: int) -> Tensor:

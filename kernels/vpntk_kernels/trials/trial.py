@@ -68,8 +68,9 @@ class Trial:
         x = self.x * 16
         x[alone::2, -1], x[alone + 1 :: 2, 0] = math.nan, math.inf
         labels = torch.arange(call.n, device=self.device) % call.classes
-        sums = self._run(choice, x, labels, self.weights)[0].double()
-        norms = sums.norm()[None] if call.op == "residual" else sums[:alone].norm(dim=1)
+        sums = self._run(choice, x, labels, self.weights)[0]
+        rows = sums.view(1, -1) if call.op == "residual" else sums[:alone]
+        norms = torch.cat([torch.linalg.vector_norm(part, dim=1, dtype=torch.float64) for part in rows.split(16)])
         return float((norms / self.weights[:alone]).max())
 
     def seconds(self, choice: Choice) -> float:
