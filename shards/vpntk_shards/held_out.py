@@ -67,7 +67,9 @@ def options_for_test(
 
 def _options(keywords: Mapping[str, Any]) -> Options:
     given = {field.name: keywords[field.name] for field in fields(Options) if keywords.get(field.name) is not None}
-    return Options(**given | {name: Path(given[name]).expanduser() for name in ("labels", "persons") if name in given})
+    for name in {"labels", "persons"}.intersection(given):
+        given[name] = Path(given[name]).expanduser()
+    return Options(**given)
 
 
 def _share_names(train: Path, names: Sequence[str]) -> bool:

@@ -76,7 +76,7 @@ def index(
         classes=list(names),
         class_counts=class_counts,
         persons=manifest.persons,
-        **findings.summary(grey, manifest.most_copies or 0, []),
+        **findings.summary(manifest, []),
     )
 
 

@@ -147,7 +147,7 @@ def pack(
         copies_dropped=findings.count - sum(side.writer.count for side in sides),
         linked=found.linked,
         contact_sheet=str(outs[0] / CONTACT_SHEET),
-        **findings.summary(reading.grey, manifest.most_copies or 0, found.all_notes()),
+        **findings.summary(manifest, found.all_notes()),
     )
 
 

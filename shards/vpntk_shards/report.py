@@ -6,6 +6,7 @@ from typing import Any
 
 from .errors import ShardError
 from .images import Converted
+from .manifest import Manifest
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,21 +81,22 @@ class Findings:
         if 2 * self._seen["ill-fitting"] > max(self._seen["deep"], readable // 10):
             raise ShardError(self._ill_fitting())
 
-    def summary(self, grey: bool, most_copies: int, notes: list[str]) -> dict[str, Any]:
+    def summary(self, manifest: Manifest, notes: list[str]) -> dict[str, Any]:
         """The fields of a `PackReport` that follow from the images."""
-        notes = list(notes)
+        notes, most_copies = list(notes), manifest.most_copies or 0
         if self._faults:
             notes.append(f"{self._unreadable()} They add nothing to a release.")
         if self._seen["ill-fitting"]:
             notes.append(self._ill_fitting())
         if self._seen["frames"]:
             notes.append(f"Only the first frame or page is read of {self._some('frames')}.")
-        if not grey and self._seen["colour"] < (self.count - len(self._faults)) / 100:
+        if not manifest.grey and self._seen["colour"] < (self.count - len(self._faults)) / 100:
             notes.append("The images are grey. With --grey they are read as one channel, and synthetic ones stay grey.")
         if most_copies > 1:
+            fix = "Copies should have one person." if manifest.persons else "--copies-as-one packs each picture once."
             notes.append(
                 f"One picture occurs {most_copies} times, so per image it is protected only as a group of "
-                f"{most_copies}. --copies-as-one packs each picture once."
+                f"{most_copies}. {fix}"
             )
         return {
             "unreadable": [name for name, _ in self._faults],

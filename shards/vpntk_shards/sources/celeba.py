@@ -96,7 +96,9 @@ def read(root: Path, options: Options) -> Source:
 
 
 def _persons(names: list[str], options: Options) -> list[str] | None:
-    return options.persons and read_persons(options.persons, names, options.file_column, options.person_column)
+    if options.persons is None:
+        return None
+    return read_persons(options.persons, names, options.file_column, options.person_column)
 
 
 def _find(root: Path, names: tuple[str, ...]) -> Path | None:

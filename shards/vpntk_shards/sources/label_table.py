@@ -132,7 +132,7 @@ def _read_tables(listing: Listing, paths: Sequence[Path], options: Options) -> t
     for path in paths:
         table = open_table(path)
         header = _find_header(table, options)
-        labelling = header and Labelling.of(header.cells, options)
+        labelling = None if header is None else Labelling.of(header.cells, options)
         if header is None or labelling is None:
             raise _no_header(table, options)
         person, split = _optional_columns(table, header, options)
