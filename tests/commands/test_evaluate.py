@@ -16,7 +16,7 @@ from vpntk_dist.evaluation.metrics import classification
 from vpntk_dist.evaluation.report import write_report
 from vpntk_dist.evaluation.spool import spooled
 from vpntk_dist.privacy.calibration import epsilon_for, sigma_for
-from vpntk_shards import open_shards, write_shards
+from vpntk_shards import open_shards, write_folders, write_shards
 
 PIXELS = {"classifier": "linear", "extractor": "none", "fidelity": 0}
 
@@ -113,3 +113,14 @@ def test_a_person_on_both_sides_is_overlap(tmp_path):
     assert found.overlap.pop("without")["test_images"] == 5
     assert found.overlap == {"content": 0, "person": 1, "images": 1}
     assert found.copies == {"images": 0, "most": 1, "person_weight": 0.5}
+
+
+def test_a_folder_of_splits_is_scored_on_its_test_split_and_read_like_the_training_set(tmp_path, caplog):
+    for split, count in (("train", 30), ("test", 9)):
+        (tmp_path / "source" / split).mkdir(parents=True)
+        write_folders(pictures(count, seed=count), tmp_path / "source" / split, CLASSES)
+    vpntk_dist.pack(tmp_path / "source", tmp_path / "grey", grey=True)
+    found = vpntk_dist.evaluate(tmp_path / "grey", test=tmp_path / "source", **PIXELS)
+    assert found.test_images == 9 and "--grey" not in caplog.text
+    vpntk_dist.evaluate(tmp_path / "grey", test=make_shards(tmp_path / "colour"), **PIXELS)
+    assert "another --grey" in caplog.text

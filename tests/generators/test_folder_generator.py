@@ -50,3 +50,17 @@ def test_missing_or_empty_folder(tmp_path, load):
         load(f"folder:{tmp_path}/absent")
     with pytest.raises(UserError, match="no images"):
         load(tmp_path)
+
+
+def test_a_survey_holds_each_readable_file_once(load, tmp_path):
+    for number in range(70):
+        (tmp_path / "ab"[number % 2]).mkdir(exist_ok=True)
+        Image.new("L", (4, 4), number).save(tmp_path / "ab"[number % 2] / f"{number}.png")
+    (tmp_path / "a" / "broken.png").write_bytes(b"no image")
+
+    def survey(count):
+        images = torch.cat(list(load(tmp_path).survey(count, torch.Generator().manual_seed(0))))
+        return images[:, 0, 0, 0].mul(255).round().tolist()
+
+    assert sorted(survey(1000)) == list(range(70))
+    assert survey(66) == survey(1000)[:66]

@@ -3,6 +3,7 @@ import sys
 import pytest
 
 from vpntk_dist.common.errors import UserError
+from vpntk_dist.synthesis.generators import paths_read
 
 PLUGIN = """
 import torch
@@ -74,3 +75,11 @@ def test_missing_extra(load, monkeypatch):
     monkeypatch.setitem(sys.modules, "diffusers", None)
     with pytest.raises(UserError, match=r'pip install "\.\[diffusers\]" in the checkout'):
         load("diffusers:./model")
+
+
+def test_a_name_tells_which_paths_it_reads(tmp_path):
+    (instances := tmp_path / "instances.npy").touch()
+    assert paths_read(f"folder:{tmp_path}") == paths_read(str(tmp_path)) == [tmp_path]
+    assert paths_read(f"diffusers:{tmp_path}?steps=2") == [tmp_path]
+    assert paths_read(f"icgan:{tmp_path}?instances={instances}") == [tmp_path, instances]
+    assert paths_read("procedural") == paths_read("diffusers:google/ddpm-cifar10-32") == paths_read("tints:Tints") == []

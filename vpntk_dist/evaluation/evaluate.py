@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,7 +31,7 @@ from vpntk_dist.evaluation.spool import spooled
 from vpntk_dist.synthesis import features_file
 from vpntk_dist.synthesis.sample import FOLDERS
 from vpntk_dist.workflows.inspection import inspect
-from vpntk_shards import ShardSet, decode_square
+from vpntk_shards import Reading, ShardSet, decode_square
 
 logger = logging.getLogger("vpntk")
 PROBE, PROBE_SIDE = "timm/resnet18.a1_in1k", 64
@@ -58,18 +59,22 @@ def evaluate(settings: EvaluateSettings) -> EvaluateResult:
     Either may be shards or class folders. Real training shards in place of `synthetic` give real data's score.
     """
     synthetic = Path(settings.synthetic)
-    with opened(settings.test) as real:
-        with opened(settings.train) if settings.train else nullcontext() as train:
-            overlap = train and find_overlap(train, real)
-        if (synthetic / features_file.DESCRIPTION).exists():
+    with ExitStack() as stack:
+        is_features = (synthetic / features_file.DESCRIPTION).exists()
+        made = None if is_features else stack.enter_context(opened(settings.synthetic))
+        release = _release_behind(synthetic, made)
+        reading = made.manifest.reading if made and not release else Reading.from_json(release.get("reading"))
+        real = stack.enter_context(opened(settings.test, "test", reading))
+        _compare_readings(reading, real)
+        overlap = None
+        if settings.train:
+            overlap = find_overlap(stack.enter_context(opened(settings.train, reading=reading)), real)
+        if made is None:
             return EvaluateResult(_result(_on_features(synthetic, real, settings), overlap))
-        with opened(settings.synthetic) as made:
-            size = settings.size or _side(made, synthetic)
-            space = _fidelity_space(settings.fidelity_extractor) if settings.fidelity else None
-            result = _result(_on_images(made, real, size, settings), overlap)
-            return EvaluateResult(
-                result, fidelity=space and closeness.of_sets(made, real, size, settings.fidelity, space)
-            )
+        size = settings.size or (parse_description(release, synthetic)[0].size if release else _side(made))
+        space = _fidelity_space(settings.fidelity_extractor) if settings.fidelity else None
+        result = _result(_on_images(made, real, size, settings), overlap)
+        return EvaluateResult(result, fidelity=space and closeness.of_sets(made, real, size, settings.fidelity, space))
 
 
 def evaluate_real(train: str | Path, synthetic: Path, *, test: str | Path, **options: Any) -> Json:
@@ -79,7 +84,7 @@ def evaluate_real(train: str | Path, synthetic: Path, *, test: str | Path, **opt
         options.update(size=options.get("size") or recipe.size, fidelity=0)
         return evaluate(train, test=test, train=train, **options)
     assert recipe.extractor is not None
-    with opened(train) as made, opened(test) as real:
+    with opened(train) as made, opened(test, "test") as real:
         found = _probe(made, real, recipe.size, recipe.extractor, options.get("extractor"), options.get("cache"))
         return _result(found, find_overlap(made, real))
 
@@ -189,12 +194,25 @@ def class_indices(classes: Sequence[str], real: ShardSet) -> Tensor:
     return torch.tensor([classes.index(name) for name in real.manifest.classes])
 
 
-def _side(shards: ShardSet, location: Path) -> int:
-    described = (
-        read_json(location / FOLDERS, "synthetic folders") if (location / FOLDERS).exists() else shards.manifest.extra
-    )
-    if release := described.get("release"):
-        return parse_description(release, location)[0].size
+def _release_behind(location: Path, shards: ShardSet | None) -> Json:
+    """The description of the release that a set was made from. Empty for real images."""
+    if shards is None:
+        return read_json(location / features_file.DESCRIPTION, "feature set", ["release"])["release"]
+    if (location / FOLDERS).exists():
+        return read_json(location / FOLDERS, "synthetic folders").get("release") or {}
+    return shards.manifest.extra.get("release") or {}
+
+
+def _compare_readings(reading: Reading, real: ShardSet) -> None:
+    theirs = replace(real.manifest.reading, grey=reading.grey and real.manifest.grey)
+    if differing := [f"--{name}" for name, value in reading.as_json().items() if value != theirs.as_json()[name]]:
+        logger.warning(
+            "The test images were packed with another %s than the training images, which may lower the scores.",
+            " and ".join(differing),
+        )
+
+
+def _side(shards: ShardSet) -> int:
     samples = (sample for block in range(len(shards.blocks)) for sample in shards.read(block))
     images = (decode_square(sample.data, cnn.LARGEST_SIDE) for sample in samples)
     return next((len(image) for image in images if image is not None), cnn.LARGEST_SIDE)

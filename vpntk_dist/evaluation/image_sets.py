@@ -18,20 +18,21 @@ from vpntk_dist.embedding.feature_map import PIXELS, Compute, FeatureMap
 from vpntk_dist.embedding.reader import Reader
 from vpntk_dist.embedding.recipe import ExtractorSpec, Recipe
 from vpntk_dist.embedding.weights import Weights
-from vpntk_shards import ShardSet, open_shards, pack
+from vpntk_shards import Reading, ShardSet, open_shards, pack, splits
 
 logger = logging.getLogger("vpntk")
 
 
 @contextmanager
-def opened(location: str | Path) -> Iterator[ShardSet]:
-    """Shards as they are, or class folders packed into a temporary folder."""
+def opened(location: str | Path, split: str | None = None, reading: Reading | None = None) -> Iterator[ShardSet]:
+    """Shards as they are, or class folders packed into a temporary folder: their `split`, if they have splits."""
     folder = Path(location)
     if not folder.is_dir() or (folder / "manifest.json").exists() or not any(p.is_dir() for p in folder.iterdir()):
         yield open_shards(location)
         return
     with tempfile.TemporaryDirectory() as scratch:
-        pack(folder, Path(scratch) / "shards")
+        split = split if splits(folder) else None
+        pack(folder, Path(scratch) / "shards", split=split, **(reading or Reading()).as_json())
         yield open_shards(Path(scratch) / "shards")
 
 
