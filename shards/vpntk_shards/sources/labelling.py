@@ -36,8 +36,9 @@ class Labelling:
 
     def classes(self, labels: Sequence[str | None]) -> list[str]:
         if (task := self.options.task) is not None:
-            # An attribute that only --task names is spelt as CelebA's are.
-            name = column_key(task) if self.options.label_column is None and self._task_column() is not None else task
+            # Where no flag names a column, an attribute is spelt as CelebA's are.
+            is_attribute = not (self.options.file_column or self.options.label_column or self.lists_findings)
+            name = column_key(task) if is_attribute else task
             return [f"not_{name}", name]
         return list(self.columns) if len(self.columns) > 1 else in_order(filter(None, labels))
 
