@@ -8,28 +8,29 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from vpntk_kernels.backend import check_rows, no_rows
-from vpntk_kernels.groups import twin as groups_twin
-from vpntk_kernels.moments import twin as moments_twin
-from vpntk_kernels.powers.twin import power_sums
+from vpntk_kernels.backend import check_rows, implementation, no_rows, uses_triton
 from vpntk_kernels.rounding import reciprocal, shrunk, true_fp32
 
 CHUNK_ELEMENTS = 2**24
 
 
-def module_ntk_sums(x: Tensor, labels: Tensor, weights: Tensor, module: nn.Module, classes: int) -> Tensor:
+def module_ntk_sums(
+    x: Tensor, labels: Tensor, weights: Tensor, module: nn.Module, classes: int, *, backend: str = "auto"
+) -> Tensor:
     """Sum weight·∇θf(x) / ‖∇θf(x)‖ by class, with the module's outputs summed: `x` [n, ...] gives [classes, dim].
 
     θ is all of `module.parameters()`, flattened in that order. The module runs in fp32 and in eval mode, and sees one
-    row at a time. A row whose gradient is zero adds zero.
+    row at a time. A row whose gradient is zero adds zero. The gradients come from PyTorch, and
+    `backend` says what normalises and sums them.
     """
     check_rows(x, labels, weights, classes, flat=False)
+    triton = uses_triton(backend, x.device)
     dim = sum(parameter.numel() for parameter in module.parameters())
     if dim == 0:
         raise ValueError("the module has no parameters, so it has no NTK features")
     if len(x) == 0:
         return no_rows(x, classes, dim)
-    return _ModuleSums.apply(x, labels, weights, module, classes, dim)
+    return _ModuleSums.apply(x, labels.contiguous(), weights, module, classes, dim, triton)
 
 
 @contextmanager
@@ -63,43 +64,44 @@ def _gradients(module: nn.Module, x: Tensor) -> Tensor:
 class _ModuleSums(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, labels: Tensor, weights: Tensor, module: nn.Module, classes: int, dim: int
+        ctx: Any, x: Tensor, labels: Tensor, weights: Tensor, module: nn.Module, classes: int, dim: int, triton: bool
     ) -> Tensor:
+        powers, groups, moments = (implementation(name, triton) for name in ("powers", "groups", "moments"))
+        # The module never sees a row that is not finite: it might raise, or turn it into a finite gradient.
+        finite = x.isfinite().reshape(len(x), -1).all(1)
+        x = torch.where(finite.view(-1, *[1] * (x.ndim - 1)), x, 0)
+        weights = torch.where(finite, weights, 0)
         step = max(1, CHUNK_ELEMENTS // dim)
         sums = weights.new_zeros(classes, dim)
         chunks = []
         with true_fp32(x.device):
-            for rows, row_labels, row_weights in zip(
-                x.split(step), labels.split(step), weights.split(step), strict=True
-            ):
+            for rows, own, row_weights in zip(x.split(step), labels.split(step), weights.split(step), strict=True):
                 gradients = _gradients(module, rows)
-                ratios = reciprocal(power_sums(gradients).sqrt_())
-                # A module can turn an infinite input into a finite gradient, so the input is checked as well.
-                usable = (ratios[0] > 0) & rows.isfinite().reshape(len(rows), -1).all(1)
-                scale = shrunk(row_weights, row_labels, classes, usable).float()
-                present, local_labels = row_labels.clamp(0, classes - 1).unique(return_inverse=True)
-                groups = groups_twin.group(local_labels, scale, len(present))
-                sums.index_add_(0, present, moments_twin.sums(gradients, ratios, scale, groups))
-                chunks.append((present, ratios, scale, groups))
-        ctx.save_for_backward(x)
-        ctx.rest = module, step, chunks
+                ratios = reciprocal(powers.power_sums(gradients).sqrt_())
+                scale = shrunk(row_weights, own, classes, ratios[0] > 0).float()
+                # A chunk holds few of many classes. Only the twin asks which, since that waits for the device.
+                present, count = slice(None), classes
+                if not triton:
+                    present, own = own.clamp(0, classes - 1).unique(return_inverse=True)
+                    count = int(own.max()) + 1
+                grouped = groups.group(own, scale, count)
+                sums[present] += moments.sums(gradients, ratios, scale, grouped)
+                chunks.append((present, ratios, scale, grouped))
+        ctx.rest = x, module, moments, step, chunks
         return sums
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x,) = ctx.saved_tensors
-        module, step, chunks = ctx.rest
-        dx = torch.zeros_like(x)
+        x, module, moments, step, chunks = ctx.rest
+        dx, grad = torch.zeros_like(x), grad.contiguous()
         with true_fp32(x.device):
             for rows, out, (present, ratios, scale, groups) in zip(x.split(step), dx.split(step), chunks, strict=True):
                 with torch.enable_grad():
                     rows = rows.detach().requires_grad_()
                     gradients = _gradients(module, rows)
                 if gradients.requires_grad:
-                    pull = moments_twin.gradient(
-                        grad[present], gradients, ratios, torch.ones_like(scale), scale, groups
-                    )
-                    out.copy_(torch.autograd.grad(gradients, rows, pull)[0])
-                    out[scale == 0] = 0
-        return dx, None, None, None, None, None
+                    pull = moments.gradient(grad[present], gradients, ratios, torch.ones_like(scale), scale, groups)
+                    (own,) = torch.autograd.grad(gradients, rows, pull, materialize_grads=True)
+                    out.copy_(own.masked_fill((scale == 0).view(-1, *[1] * (x.ndim - 1)), 0))
+        return dx, None, None, None, None, None, None

@@ -46,7 +46,9 @@ def make_op(name: str, d: int, backend: str, surrogate: float = 0.0, widths: tup
     if name == "module":
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(1)
-            return module_op(nn.Sequential(nn.Linear(d, 9), nn.Tanh(), nn.Linear(9, 2)))
+            return module_op(
+                nn.Sequential(nn.Linear(d, 9), nn.Tanh(), nn.Linear(9, 2)), backend if backend == "triton" else "torch"
+            )
     if name not in NETWORKS:
         sums, exact = (getattr(source, f"{name}_sums") for source in (vpntk_kernels, reference))
         return Op(partial(sums, backend=backend), exact)
@@ -59,9 +61,12 @@ def make_op(name: str, d: int, backend: str, surrogate: float = 0.0, widths: tup
     )
 
 
-def module_op(module: nn.Module) -> Op:
+def module_op(module: nn.Module, backend: str = "auto") -> Op:
     module.to(DEVICE)
-    return Op(partial(vpntk_kernels.module_ntk_sums, module=module), partial(reference.module_ntk_sums, module=module))
+    return Op(
+        partial(vpntk_kernels.module_ntk_sums, module=module, backend=backend),
+        partial(reference.module_ntk_sums, module=module),
+    )
 
 
 def make_rows(

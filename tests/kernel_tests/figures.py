@@ -52,22 +52,28 @@ def bf16() -> None:
     print(f"{error / sums.norm():.1e} of the sums; {error / sums.numel() ** 0.5:.1e} on each coordinate")
 
 
-def twins() -> None:
-    """Each twin's rate over the compiled closed form's on a CPU: quartiles of 101 pairs of calls, in CPU time."""
+def speed() -> None:
+    """The peers of `bench` on one thread. They take turns and are timed in CPU time, so a busy machine will do."""
     from vpntk_dist.benchmarks import kernel
 
-    def seconds(peer: kernel.Peer) -> float:
-        peer.sums(*batch)
-        start = time.process_time()
-        peer.sums(*batch)
-        return time.process_time() - start
+    def rate(peer: kernel.Peer) -> float:
+        x, labels, weights = (tensor[: peer.rows].detach() for tensor in batch)
+        for _ in range(2):
+            start = time.process_time()
+            sums = peer.sums(x.requires_grad_(work.backward), labels, weights)
+            if work.backward:
+                torch.autograd.grad(sums, x, sums.detach())
+        return peer.rows / (time.process_time() - start)
 
     torch.set_num_threads(1)
-    for work in (work for work in kernel.CPU_WORK if not work.width):
-        batch, _ = kernel.make_inputs(work, torch.device("cpu"))
-        peers = kernel.peers(work, batch[1], None, compiled=True)
-        ratios = [seconds(peers["compiled"]) / seconds(peers["twin"]) for _ in range(101)]
-        print(work, *(f"{ratio:.2f}" for ratio in statistics.quantiles(ratios)))
+    for work in kernel.CPU_WORK:
+        batch, network = kernel.make_inputs(work, torch.device("cpu"))
+        peers = kernel.peers(work, batch[1], network, compiled=True)
+        turns = [{name: rate(peers[name]) for name in ("twin", "compiled", "eager")} for _ in range(41)]
+        rates = {name: statistics.median(turn[name] for turn in turns) for name in turns[0]}
+        rates |= {name: rate(peers[name]) for name in ("vmap", "loop", "two_gemms") if name in peers}
+        quartiles = statistics.quantiles(turn["twin"] / turn["compiled"] for turn in turns)
+        print(work, *(f"{name} {value / 1000:.3g}" for name, value in rates.items()), *(f"{q:.2f}" for q in quartiles))
 
 
 def resources() -> None:
@@ -89,4 +95,4 @@ def resources() -> None:
 
 
 if __name__ == "__main__":
-    {figure.__name__: figure for figure in (accuracy, summation, bf16, twins, resources)}[sys.argv[1]]()
+    {figure.__name__: figure for figure in (accuracy, summation, bf16, speed, resources)}[sys.argv[1]]()

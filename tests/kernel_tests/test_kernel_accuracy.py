@@ -83,12 +83,14 @@ def test_long_rows_in_chunks_give_the_same_sums_on_any_number_of_threads(name, m
     assert torch.equal(op.sums(*rows, classes=4), alone)
 
 
-def test_any_module(dtype, monkeypatch):
+@pytest.mark.parametrize("way", ["torch", "triton"])
+def test_any_module(way, dtype, monkeypatch):
+    pytest.importorskip(way)
     monkeypatch.setattr(module_ntk, "CHUNK_ELEMENTS", 500)
     torch.manual_seed(0)
     module = nn.Sequential(nn.Conv2d(1, 3, 3), nn.BatchNorm2d(3), nn.Tanh(), nn.Flatten(), nn.Linear(27, 2)).eval()
     x, labels, weights = make_rows(13, 25, 3, dtype)
-    assert_matches(module_op(module), x.view(13, 1, 5, 5), labels, weights, 3)
+    assert_matches(module_op(module, way), x.view(13, 1, 5, 5), labels, weights, 3)
 
 
 def test_a_module_runs_in_eval_mode_and_is_left_as_it_was():
@@ -99,6 +101,20 @@ def test_a_module_runs_in_eval_mode_and_is_left_as_it_was():
     assert all(part.training for part in module.modules()) and module[1].num_batches_tracked == 0
     module.eval()
     assert relative_error(sums, op.exact(*rows, classes=2)) < 1e-5
+
+
+def test_a_module_never_sees_a_row_that_is_not_finite():
+    class Factorising(nn.Linear):
+        def forward(self, x):
+            return torch.linalg.cholesky(torch.diag_embed(1 + super().forward(x).square()))
+
+    x, labels, weights = make_rows(4, 5, 1, torch.float32)
+    op = module_op(Factorising(5, 2))
+    x[0, 0] = torch.nan
+    assert (
+        relative_error(op.sums(x, labels, weights, classes=1), op.exact(x[1:], labels[1:], weights[1:], classes=1))
+        < 1e-5
+    )
 
 
 def test_unpack_outer_gives_the_matrices():

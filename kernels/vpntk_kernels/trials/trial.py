@@ -35,7 +35,9 @@ class Trial:
 
     def __init__(self, call: Call, device: torch.device) -> None:
         self.call, self.device = call, device
-        self._generator = torch.Generator(device if device.type == "cuda" else "cpu").manual_seed(0)
+        # Small inputs are the same on every device. Large ones would take a CPU too long.
+        large = device.type == "cuda" and call.n * call.d > 2**16
+        self._generator = torch.Generator(device if large else "cpu").manual_seed(0)
         self._pull: Tensor | None = None
         self.labels = (self._uniform(call.n) * call.classes).long().clamp_max(call.classes - 1)
         self.weights = 0.1 + 0.9 * self._uniform(call.n)

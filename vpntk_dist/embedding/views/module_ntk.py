@@ -41,7 +41,8 @@ class ModuleNtk(View):
 
     def sums(self, rows: Tensor, target: Target) -> Tensor:
         x = self.scaled(rows) * (math.sqrt(self.width) if self.spec.radius is None else 1)
-        return module_ntk_sums(x.view(-1, *self.shape), target.groups, target.weights, self.network, target.count)
+        x = x.view(-1, *self.shape)
+        return module_ntk_sums(x, target.groups, target.weights, self.network, target.count, backend=target.backend)
 
     def pinned(self) -> Tensors:
         return {name: tensor.detach().cpu().clone() for name, tensor in self.network.state_dict().items()}
