@@ -6,6 +6,7 @@ Every score has a file of its own, so that a run goes on where it stopped, and r
 import logging
 import os
 import shutil
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import product
@@ -20,9 +21,12 @@ from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.storage import Json, read_json, write_json
 from vpntk_dist.embedding.presets import load_preset
+from vpntk_dist.embedding.release import Release
 from vpntk_dist.embedding.weights import find_weights
 from vpntk_dist.evaluation import fidelity
+from vpntk_dist.privacy.register import public_data
 from vpntk_dist.synthesis.prompts import load_prompt
+from vpntk_dist.teacher.plan import has_teacher
 from vpntk_shards import open_shards
 
 logger = logging.getLogger("vpntk")
@@ -132,14 +136,22 @@ class _Set:
     def _embed(self, release: Path, options: Json) -> None:
         # A ledger holds one adjacency. These sets are public, so the benchmark keeps ledgers of its own.
         ledger = self.folder.parent / "ledgers" / f"{self.name}-{options['adjacency']}.json"
-        fresh = None if ledger.exists() else "bench utility, on a public data set"
-        terms = {"ledger": ledger, "fresh_ledger": fresh, "unit": "image", "classes_are_public": True}
+        terms = {
+            "ledger": ledger,
+            "fresh_ledger": "a benchmark on public data",
+            "unit": "image",
+            "classes_are_public": True,
+        }
         cache = self.settings.cache or self.folder.parent / "cache"
-        _timed(release, lambda: vpntk_dist.embed(self.train, release, cache=cache, **terms, **options))
+        with public_data():
+            _timed(release, lambda: vpntk_dist.embed(self.train, release, cache=cache, **terms, **options))
 
     def _predicted(self, release: Path) -> float | None:
         """None for a preset whose release has no classifier."""
-        return None
+        if not has_teacher(Release.load(release).recipe):
+            return None
+        with tempfile.TemporaryDirectory() as scratch:
+            return vpntk_dist.predict(release, self.test, out=Path(scratch) / "labels.csv")["accuracy"]
 
     def _judged(self, images: Path, classifier: str) -> float:
         size = self.settings.size
