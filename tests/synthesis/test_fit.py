@@ -39,7 +39,7 @@ def test_training_brings_the_painter_closer_to_its_release(tmp_path):
     for number, (image, _) in enumerate(bars):
         image[number // 2 % 2 * 4 :][:4] = 220
     (tmp_path / "shards").mkdir()
-    write_shards(bars, tmp_path / "shards", "ab")
+    write_shards(bars, tmp_path / "shards", ["a", "b"])
     embed(tmp_path / "shards", tmp_path / "release", epsilon=1e4, **SMALL)
     release, gaps = Release.load(tmp_path / "release"), []
     for steps in (0, 40):
