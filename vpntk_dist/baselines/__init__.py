@@ -15,7 +15,8 @@ from vpntk_dist.common import plugins
 
 @dataclass(frozen=True)
 class Rival:
-    #: From the mechanism to a function that draws images in [−1, 1] for labels, or for a classifier scores features.
+    #: From the mechanism to a function that draws images in [−1, 1] for labels, or for a classifier maps features
+    #: to logits, as an `nn.Module`.
     train: Callable[[Mechanism], Callable[[Tensor], Tensor]]
     steps: int
     #: The chance that a step reads a unit. It is fixed, since one that followed the set's size would reveal it.
@@ -26,6 +27,8 @@ class Rival:
     most_classes: int = 100
     #: How many images of each class it makes, if it cannot make more.
     per_class: int | None = None
+    #: The optional package that it needs, which is also the name of the extra.
+    extra: str | None = None
 
 
 def rival_names() -> list[str]:

@@ -9,7 +9,7 @@ LATENT, WIDTH = 8, 64
 
 def half_side(size: int) -> int:
     """Noise and time grow with the number of pixels, so images above 16 px are drawn smaller and enlarged."""
-    return min(size, max(16, min(size // 2, 32)))
+    return max(4, min(size, max(16, min(size // 2, 32))))
 
 
 def signed(pixels: Tensor) -> Tensor:

@@ -12,8 +12,8 @@ from vpntk_dist.privacy.accountant import Spend, calibrate
 from vpntk_dist.privacy.calibration import SENSITIVITY, Guarantee
 from vpntk_dist.privacy.noise import add_noise, secret_generator
 
-#: The part of 1/σ² that buys the class counts.
-COUNT_SHARE = 0.02
+#: The parts of 1/σ² that buy the class counts, and the mean of features.
+COUNT_SHARE, MEAN_SHARE = 0.02, 0.05
 #: Covers the rounding of a float64 norm and of the sum that follows.
 SHRINK = 1 - 1e-9
 
@@ -29,10 +29,10 @@ class PrivateRows:
     classes: int
 
 
-def plan(guarantee: Guarantee, rate: float, steps: int) -> tuple[Spend, Spend]:
-    """What the counts and the training may spend."""
-    counting = Spend(guarantee.sigma / math.sqrt(COUNT_SHARE))
-    return counting, calibrate(guarantee, rate, steps, [counting])
+def plan(guarantee: Guarantee, rate: float, steps: int, mean: bool = False) -> list[Spend]:
+    """What the counts, the mean if it is wanted, and the training may spend."""
+    first = [Spend(guarantee.sigma / math.sqrt(share)) for share in (COUNT_SHARE, MEAN_SHARE)[: 1 + mean]]
+    return [*first, calibrate(guarantee, rate, steps, first)]
 
 
 def clipped(rows: Tensor) -> Tensor:
@@ -47,7 +47,7 @@ class Mechanism:
 
     def __init__(self, rows: PrivateRows, spends: Sequence[Spend], adjacency: str, device: torch.device) -> None:
         self.rows, self.device, self.secret = rows, device, secret_generator()
-        counting, self.spend = spends
+        counting, *self._centring, self.spend = spends
         self._sensitivity, self._drawn, self._sampled = SENSITIVITY[adjacency], 0, False
         _, self._unit_of, self._sizes = np.unique(rows.units, return_inverse=True, return_counts=True)
         self._by_unit, self._starts = self._unit_of.argsort(kind="stable"), self._sizes.cumsum() - self._sizes
@@ -60,6 +60,14 @@ class Mechanism:
     def noise_std(self) -> float:
         """The noise of a step to which one unit adds at most 1."""
         return self.spend.sigma * self._sensitivity
+
+    def mean(self) -> Tensor:
+        """The noisy mean of the clipped features, with each unit weighing 1. There is one only."""
+        noise_std, total = self._centring.pop().sigma * self._sensitivity, torch.zeros(1, dtype=torch.float64)
+        weights = torch.from_numpy(1 / self._sizes[self._unit_of])
+        for values, parts in zip(self.rows.values.split(4096), weights.split(4096), strict=True):
+            total = total + parts @ clipped(values)
+        return torch.from_numpy(add_noise(total.numpy(), noise_std)).float().to(self.device) / self.counts.sum()
 
     def sample(self) -> tuple[Tensor, Tensor]:
         """A fresh Poisson sample of the units, with one image of each: their values and labels. It may be empty."""

@@ -22,13 +22,15 @@ LABEL, ENTROPY, ITERATIONS = 15, 0.01, 10
 #: The gradient is measured in this norm for each image and pixel, which nearly always clips it.
 CLIP = 0.1
 #: Adam's first rate, times the root of the number of steps: how far noise alone would carry a weight.
-REACH = 0.6
+REACH, NETWORK_REACH = 1.0, 0.15
 
 
 def train(mechanism: Mechanism) -> Callable[[Tensor], Tensor]:
     steps, counts = mechanism.spend.steps, mechanism.counts
     generator = Generator(mechanism.rows.classes, mechanism.rows.values.shape[1:]).to(mechanism.device)
-    optimizer = torch.optim.Adam(generator.parameters(), REACH / max(steps, 100) ** 0.5, fused=True)
+    pictures, *network = generator.parameters()
+    groups = [{"params": [pictures], "lr": REACH / steps**0.5}, {"params": network, "lr": NETWORK_REACH / steps**0.5}]
+    optimizer = torch.optim.Adam(groups, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
     n = min(BATCH, max(2 * len(counts), round(float(counts.sum()) * mechanism.spend.rate)))
     m = round(DEBIAS * n)
@@ -72,4 +74,4 @@ def _pull(plan: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return plan.sum(1, keepdim=True) * x - plan @ y
 
 
-PLUGIN = Rival(train, steps=8000, rate=0.004, side=half_side)
+PLUGIN = Rival(train, steps=4000, rate=0.004, side=half_side)

@@ -47,20 +47,20 @@ def train(mechanism: Mechanism) -> Callable[[Tensor], Tensor]:
 
 
 def _random_features(shape: torch.Size, device: torch.device) -> Callable[[Tensor], Tensor]:
-    """One small shift, turn and zoom for all images, then convolutions with instance norms down to about 4 px."""
+    """One small shift, turn and zoom for all images, then strided convolutions with instance norms down to about 4 px."""
     layers: list[nn.Module] = []
     for depth in range(max(1, round(math.log2(shape[-1] / 4)))):
-        convolution = nn.Conv2d(WIDTH if depth else shape[0], WIDTH, 3, padding=1)
-        layers += [convolution, nn.GroupNorm(WIDTH, WIDTH), nn.ReLU(inplace=True), nn.AvgPool2d(2)]
+        convolution = nn.Conv2d(WIDTH if depth else shape[0], WIDTH, 3, stride=2, padding=1)
+        layers += [convolution, nn.GroupNorm(WIDTH, WIDTH), nn.ReLU(inplace=True)]
     network = nn.Sequential(*layers, nn.Flatten()).requires_grad_(False).to(device)
     warp = (torch.eye(2, 3) + 0.1 * (torch.rand(2, 3) - 0.5) * 2).to(device)
     grid = F.affine_grid(warp[None], [1, *shape], align_corners=False)
 
     def features(images: Tensor) -> Tensor:
         warped = F.grid_sample(images.flatten(0, 1)[None], grid, padding_mode="border", align_corners=False)
-        return network(warped.view_as(images).contiguous(memory_format=torch.channels_last))
+        return network(warped.view_as(images))
 
     return features
 
 
-PLUGIN = Rival(train, steps=400, rate=0.01, side=half_side, per_class=PER_CLASS)
+PLUGIN = Rival(train, steps=300, rate=0.01, side=half_side, per_class=PER_CLASS)

@@ -7,6 +7,7 @@ the worst pair of outputs for the other neighbours too.
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -16,17 +17,21 @@ from prv_accountant.other_accountants import RDP
 from scipy.optimize import brentq
 from scipy.special import logsumexp, ndtr
 
+from vpntk_dist.common.errors import UserError
 from vpntk_dist.privacy.calibration import SENSITIVITY, Guarantee, epsilon_for, sigma_for
 
 #: How far the differing unit pulls the output up in one data set, and down in its neighbour.
 PULLS = {"replace": [(1, 1)], "add-remove": [(1, 0), (0, 1)]}
 #: The numerical bound lies about this fraction above the exact ε.
-SLACK = 0.005
+SLACK = 0.01
 #: Past these, floating point would decide the numerical bound, and the looser one from Rényi divergences stands.
-MOST_EPSILON, LEAST_DELTA = 200, 1e-10
+MOST_EPSILON, DELTAS = 200, (1e-10, 1e-2)
+ORDERS = [1 + 2 ** (half / 2) for half in range(-10, 21)]
+#: The ε for which sampled steps can be calibrated, at any δ from `LEAST_DELTA`.
+EPSILONS, LEAST_DELTA = (0.1, 1000), 1e-20
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, order=True)
 class Spend:
     """`steps` noisy values, each computed from a fresh secret sample that holds a unit with probability `rate`.
 
@@ -41,7 +46,7 @@ class Spend:
 def total_epsilon(spends: Sequence[Spend], delta: float, adjacency: str) -> float:
     """An ε at which all of the spends together are (ε, δ)-private. It is exact if none of them samples."""
     precision = sum(spend.steps / spend.sigma**2 for spend in spends if spend.rate == 1)
-    sampled = tuple(spend for spend in spends if spend.rate < 1)
+    sampled = tuple(sorted(spend for spend in spends if spend.rate < 1))
     if not sampled:
         return epsilon_for(precision**-0.5, delta) if precision > 1e-15 else 0.0
     return _composed(sampled + ((Spend(precision**-0.5),) if precision else ()), delta, adjacency)
@@ -63,36 +68,43 @@ def epsilon_left(spends: Sequence[Spend], budget: float, delta: float, adjacency
 
 
 def calibrate(guarantee: Guarantee, rate: float, steps: int, beside: Sequence[Spend] = ()) -> Spend:
-    """The steps with the least noise, to a thousandth, that meet the guarantee together with `beside`."""
+    """The steps with the least noise, to half a percent, that meet the guarantee together with `beside`."""
     left = guarantee.sigma**-2 - sum(spend.steps / spend.sigma**2 for spend in beside)
     unsampled = math.sqrt(steps / left) * (1 + 1e-12)
     if rate == 1:
         return Spend(unsampled, rate, steps)
+    if not (EPSILONS[0] <= guarantee.epsilon <= EPSILONS[1] and LEAST_DELTA <= guarantee.delta <= DELTAS[1]):
+        raise UserError(
+            f"A method that samples needs --epsilon from {EPSILONS[0]:g} to {EPSILONS[1]:g}, and --delta from "
+            f"{LEAST_DELTA:g} to {DELTAS[1]:g}. Choose those, or other --methods."
+        )
 
     def excess(log_sigma: float) -> float:
         spends = [*beside, Spend(math.exp(log_sigma), rate, steps)]
         return math.log(total_epsilon(spends, guarantee.delta, guarantee.adjacency) / guarantee.epsilon)
 
-    low = high = math.log(rate * unsampled)  # Where many steps with much noise would put it.
+    # Many steps with much noise would need the first. Little noise costs far more than that suggests.
+    low = high = math.log(max(rate * unsampled, 0.5 / SENSITIVITY[guarantee.adjacency]))
     while excess(high) > 0:
         low, high = high, high + 0.2
     while excess(low) <= 0:
         low, high = low - 0.2, low
-    found = brentq(excess, low, high, xtol=5e-4)
+    found = brentq(excess, low, high, xtol=2e-3)
     while excess(found) > 0:
-        found += 5e-4
+        found += 2e-3
     return Spend(math.exp(found), rate, steps)
 
 
 @lru_cache(maxsize=256)
 def _composed(spends: tuple[Spend, ...], delta: float, adjacency: str) -> float:
-    steps, worst = [spend.steps for spend in spends], 0.0
+    steps, worst = [spend.steps for spend in spends], 1e-9
     for up, down in PULLS[adjacency]:
         losses = [_Loss(spend.sigma * SENSITIVITY[adjacency], spend.rate, up, down) for spend in spends]
-        bound = RDP(losses).compute_epsilon(delta, steps)[2]
-        if bound <= MOST_EPSILON and delta >= LEAST_DELTA:
-            accountant = PRVAccountant(losses, SLACK * max(bound, 0.1), delta / 1000, steps)
-            bound = min(bound, accountant.compute_epsilon(delta, steps)[2])
+        bound = RDP(losses, ORDERS).compute_epsilon(delta, steps)[2]
+        if bound <= MOST_EPSILON and DELTAS[0] <= delta <= DELTAS[1]:
+            with suppress(RuntimeError, ValueError):  # It refuses what it cannot compute soundly.
+                accountant = PRVAccountant(losses, SLACK * max(bound, 0.1), delta / 1000, steps)
+                bound = min(bound, accountant.compute_epsilon(delta, steps)[2])
         worst = max(worst, float(bound))
     return worst
 
