@@ -8,6 +8,7 @@ whole transport plan, and so move that vector across the ball: by 2.
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from vpntk_dist.baselines import Rival
@@ -22,7 +23,9 @@ LABEL, ENTROPY, ITERATIONS = 15, 0.01, 10
 #: The gradient is measured in this norm for each image and pixel, which nearly always clips it.
 CLIP = 0.1
 #: Adam's first rate, times the root of the number of steps: how far noise alone would carry a weight.
-REACH, NETWORK_REACH = 1.0, 0.15
+REACH, NETWORK_REACH = 0.6, 0.25
+#: From this side the noisy gradient is smoothed, as a convolutional generator would smooth it.
+SMOOTH_FROM = 16
 
 
 def train(mechanism: Mechanism) -> Callable[[Tensor], Tensor]:
@@ -47,9 +50,13 @@ def train(mechanism: Mechanism) -> Callable[[Tensor], Tensor]:
                 y = signed(real.flatten(1))
                 gradient[:n] += 2 * _pull(_plan(x[:n], labels[:n], y, real_labels), x[:n], y)
             gradient *= (n / x.shape[1]) ** 0.5 / CLIP
-            crossed = mechanism.release(clipped(gradient[:n].view(1, -1)), bound=2).view(n, -1)
+            crossed = mechanism.release(clipped(gradient[:n].view(1, -1)), bound=2).view(n, *generator.shape)
+            if generator.shape[-1] >= SMOOTH_FROM:
+                crossed = F.avg_pool2d(crossed, 3, 1, 1)
             # The other m never meet a real image, so they need no noise.
-            images.backward(torch.cat([crossed, clipped(gradient[n:].view(1, -1)).view_as(x[n:]).float() * DEBIAS]))
+            images.backward(
+                torch.cat([crossed.flatten(1), clipped(gradient[n:].view(1, -1)).view_as(x[n:]).float() * DEBIAS])
+            )
             optimizer.step()
             optimizer.zero_grad()
             schedule.step()
@@ -74,4 +81,4 @@ def _pull(plan: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return plan.sum(1, keepdim=True) * x - plan @ y
 
 
-PLUGIN = Rival(train, steps=4000, rate=0.004, side=half_side)
+PLUGIN = Rival(train, steps=3000, rate=0.004, side=half_side)

@@ -63,4 +63,4 @@ def _random_features(shape: torch.Size, device: torch.device) -> Callable[[Tenso
     return features
 
 
-PLUGIN = Rival(train, steps=300, rate=0.01, side=half_side, per_class=PER_CLASS)
+PLUGIN = Rival(train, steps=200, rate=0.02, side=half_side, per_class=PER_CLASS)
