@@ -119,7 +119,8 @@ def _state_total(settings: CompareSettings, entrants: list[Entrant], unpaid: lis
     after = preview["epsilon_after"] if unpaid else before
     logger.warning(
         f"This comparison spends ε = {total:.4g} in total at δ = {settings.delta:g}: ε = {settings.epsilon:g} for each "
-        f"method, with {len(unpaid)} of {len(entrants)} still to pay. The ledger goes from ε = {before:.4g} to {after:.4g}."
+        f"method, with {len(unpaid)} of {len(entrants)} still to pay. "
+        f"The ledger goes from ε = {before:.4g} to {after:.4g}."
     )
     if unpaid and not preview["within_budget"]:
         raise UserError(

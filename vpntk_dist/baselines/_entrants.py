@@ -2,6 +2,7 @@
 
 import secrets
 import shutil
+import tempfile
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -24,11 +25,14 @@ from vpntk_dist.common.storage import Json, new_folder, read_json, write_json
 from vpntk_dist.common.tensors import Tensors, read_tensors, write_tensors
 from vpntk_dist.embedding.embed import public_record
 from vpntk_dist.embedding.job import Job, homes
+from vpntk_dist.embedding.release import Release
 from vpntk_dist.evaluation.evaluate import class_indices, evaluate, score
 from vpntk_dist.evaluation.image_sets import Rows
 from vpntk_dist.privacy.accountant import Spend
 from vpntk_dist.privacy.ledger import Ledger
 from vpntk_dist.synthesis.sample import PREVIEW, PREVIEW_CLASSES, PREVIEW_COLUMNS, sheet
+from vpntk_dist.teacher.plan import has_teacher
+from vpntk_dist.teacher.predicting import predict
 from vpntk_dist.workflows.chain import RELEASE, SYNTHETIC, Chain
 from vpntk_shards import ShardSet, write_shards
 
@@ -67,7 +71,13 @@ class Entrant:
         self.chain.synthesise(self.shards.location)
 
     def score(self) -> Json:
-        return self.chain.score(self.shards.location, self.test.location)
+        scores, release = self.chain.score(self.shards.location, self.test.location), self.chain.place(RELEASE)
+        if has_teacher(Release.load(release).recipe):
+            with tempfile.TemporaryDirectory(dir=self.chain.folder.private) as scratch:
+                where = {"extractor": self.chain.steps.fit.extractor}
+                predicted = predict(release, self.test.location, Path(scratch) / "labels.csv", **where)
+            scores["predict_accuracy"] = predicted.accuracy
+        return scores
 
 
 @dataclass(frozen=True)

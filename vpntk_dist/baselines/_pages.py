@@ -37,9 +37,9 @@ The folders here ({", ".join(names)}) were made from the same private images, so
 
 **{terms}**
 
-Each `{STATEMENT}` states its own folder's part, and `samples.html` shows the samples. A `synthetic` folder of images holds
-tars of `KEY.png` and `KEY.cls`, with the class names in `manifest.json`. The samples are for judging the methods. None is a
-record of a real case, and nothing trained on them is fit for decisions about a person.
+Each `{STATEMENT}` states its own folder's part, and `samples.html` shows the samples. A `synthetic` folder of images
+holds tars of `KEY.png` and `KEY.cls`, with the class names in `manifest.json`. The samples are for judging the methods.
+None is a record of a real case, and nothing trained on them is fit for decisions about a person.
 """
     write_bytes(public / "README.md", text.encode())
 
@@ -50,7 +50,8 @@ def write_rival_statement(folder: Path, description: Json) -> None:
     weak = f"\n**At ε above {WEAK_EPSILON}, this promise protects little.**\n" * (description["epsilon"] > WEAK_EPSILON)
     text = f"""# Privacy statement
 
-This folder was made by {description["method"]}, as part of a comparison. It holds none of the custodian's images or file names.
+This folder was made by {description["method"]}, as part of a comparison.
+It holds none of the custodian's images or file names.
 
 | | |
 |---|---|
@@ -61,12 +62,13 @@ This folder was made by {description["method"]}, as part of a comparison. It hol
 | unit and adjacency | {description["unit"]}, {description["adjacency"]} |
 | the ledger's total at that date | ε = {total["epsilon"]:.4g} at δ = {total["delta"]:g} |
 
-Had the data differed in any one {description["unit"]}, the chance of any outcome would have changed by at most a factor e^ε,
-plus δ. This does not cover facts about a whole class, the class names, or other releases from the same people. With the unit
-`image`, a person with k images gets about k times ε. With the adjacency `replace`, the number of units is no secret.
+Had the data differed in any one {description["unit"]}, the chance of any outcome would have changed by at most a
+factor e^ε, plus δ. This does not cover facts about a whole class, the class names, or other releases from the same
+people. With the unit `image`, a person with k images gets about k times ε. With the adjacency `replace`, the number of
+units is no secret.
 {weak}
-The bound is independent of the data. It composes these Gaussian steps, whose samples and noise came from a secret key that was
-never stored. Steps that read every unit may have been fewer, with the same sum of 1/σ².
+The bound is independent of the data. It composes these Gaussian steps, whose samples and noise came from a secret key
+that was never stored. Steps that read every unit may have been fewer, with the same sum of 1/σ².
 
 | steps | the chance that a step reads a unit | σ, as noise over sensitivity |
 |---|---|---|

@@ -49,7 +49,7 @@ def read_pixels(shards: ShardSet, side: int, unit: str) -> PrivateRows:
 
 
 def read_features(shards: ShardSet, options: EmbedOptions, grey: bool, device: torch.device) -> Rows:
-    """What the teacher of `--preset images` reads: wavelets, and beside them the extractor's features if one is named."""
+    """What the teacher of `--preset images` reads: wavelets, and the extractor's features if one is named."""
     size, scattering = options.size or SIZE, Scattering(1 if grey else 3).to(device)
 
     def wavelets(pixels: Tensor) -> Tensor:

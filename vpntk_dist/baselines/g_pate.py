@@ -1,7 +1,7 @@
 """G-PATE (Long, Wang, Yang, Kailkhura, Zhang, Gunter and Li, 2021).
 
-Each teacher's gradient at a generated image is projected at random, and each coordinate votes for a bin. Confident-GNMax
-answers with the bin whose noisy count is highest, if the largest count, with noise of its own, passes a threshold.
+Each teacher's gradient at a generated image is projected at random, and each coordinate votes for a bin. The answer is
+Confident-GNMax's: the bin whose noisy count is highest, if the largest count, noised apart, passes a threshold.
 Every query is charged as answered, at the bound that holds whatever the votes are.
 """
 

@@ -47,7 +47,7 @@ def train(mechanism: Mechanism) -> Callable[[Tensor], Tensor]:
 
 
 def _random_features(shape: torch.Size, device: torch.device) -> Callable[[Tensor], Tensor]:
-    """One small shift, turn and zoom for all images, then strided convolutions with instance norms down to about 4 px."""
+    """One small warp for all images, then strided convolutions with instance norms down to about 4 px."""
     layers: list[nn.Module] = []
     for depth in range(max(1, round(math.log2(shape[-1] / 4)))):
         convolution = nn.Conv2d(WIDTH if depth else shape[0], WIDTH, 3, stride=2, padding=1)
