@@ -27,18 +27,17 @@ def run(shards, tmp_path):
 
 
 def test_a_comparison_states_its_total_first_and_pays_for_each_method_once(run, shards, tmp_path, caplog):
-    methods = ["images", "ndpdc", "datalens", "dp-sgd"]
+    methods = ["dp-merf", "ndpdc", "datalens", "dp-sinkhorn"]
     with caplog.at_level(logging.INFO, "vpntk"):
         result = run(*methods)
     assert caplog.text.index(f"spends ε = {result.epsilon_total:.4g}") < caplog.text.index("Running")
     assert list(result.methods) == methods and len(charges(shards)) == 4
-    assert 3 < result.epsilon_total == pytest.approx(inspect(shards / "ledger.json")["epsilon_spent"])
+    assert 2.9 < result.epsilon_total == pytest.approx(inspect(shards / "ledger.json")["epsilon_spent"])
     assert all(row["seconds"] > 0 and row["peak_memory_mb"] > 100 for row in result.methods.values())
-    assert 0 <= result.methods["images"]["predict_accuracy"] <= 1
     public, private = tmp_path / "out/public", tmp_path / "out/private"
     assert private.stat().st_mode & 0o777 == 0o700
     assert f"ε = {result.epsilon_total:.4g}" in (public / "README.md").read_text()
-    assert (private / "report.html").read_text().count("<img") == 3
+    assert (private / "report.html").read_text().count("<img") == 4
     assert open_shards(public / "datalens/synthetic").manifest.count == 30
     for file in filter(lambda path: path.is_file(), public.rglob("*")):
         assert str(tmp_path).encode() not in file.read_bytes() and b"accuracy" not in file.read_bytes()
@@ -47,6 +46,12 @@ def test_a_comparison_states_its_total_first_and_pays_for_each_method_once(run, 
     assert list(run("g-pate").methods) == [*methods, "g-pate"] and len(charges(shards)) == 5
     with pytest.raises(UserError, match="another --epsilon"):
         run("g-pate", epsilon=3)
+
+
+def test_classifiers_and_feature_sets_are_scored_as_such(run, extractor):
+    rows = run("features", "dp-sgd", extractor=extractor, epsilon=50, size=16, steps=20).methods
+    assert (rows["features"]["classifier"], rows["dp-sgd"]["classifier"]) == ("linear", "itself")
+    assert 0 <= rows["features"]["predict_accuracy"] <= 1 and "predict_accuracy" not in rows["dp-sgd"]
 
 
 def test_an_interrupted_training_is_paid_first_and_not_again(run, shards, monkeypatch):
