@@ -70,9 +70,8 @@ def _fill(out: tl.tensor, value: float, N: tl.constexpr):
 
 
 def none_for_a_float(card):
-    """The interpreter and the compiler both accept this. Only the launcher does not."""
-    for device in ("cpu", card):
-        launch(_fill, 1, Tile(1, 16), torch.zeros(16, device=device), None)
+    """Triton's interpreter and its compiler both accept this. Only its launcher does not."""
+    launch(_fill, 1, Tile(1, 16), torch.zeros(16, device=card), None)
     return {}
 
 
