@@ -31,6 +31,10 @@ if TYPE_CHECKING:
     from vpntk_dist.workflows.packing import pack as pack
     from vpntk_dist.workflows.run import run as run
     from vpntk_dist.checks.doctor import doctor as doctor
+    from vpntk_dist.teacher.exporting import export as export
+    from vpntk_dist.sites.merging import merge as merge
+    from vpntk_dist.sites.planning import plan as plan
+    from vpntk_dist.teacher.predicting import predict as predict
     from vpntk_shards import ShardError as ShardError
 else:
     __all__ = ["ShardError", "UserError", *plugins.choices(_API)]

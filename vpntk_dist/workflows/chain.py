@@ -125,5 +125,5 @@ class Chain:
 def _pack(source: str | Path, out: Path, **options: Any) -> None:
     report = pack(source, out, **options)
     write_json(Path(f"{out}-report.json"), "pack report", report)
-    if findings := [f"{len(report[key])} {key}" for key in ("unreadable", "skipped", "duplicates") if report[key]]:
-        logger.warning("Private: %s. See %s-report.json.", ", ".join(findings), out)
+    if any(report[key] for key in ("unreadable", "skipped", "duplicates")):
+        logger.info("Private: %s-report.json names the files.", out)
