@@ -44,8 +44,8 @@ def _forward(
     x: Tensor, labels: Tensor, weights: Tensor, classes: int, orders: int, triton: bool
 ) -> tuple[Tensor, tuple[Tensor, ...], Any]:
     if not triton and suits(x):
-        sums, ratios, normalised, scale = cpu.forward(x, labels, weights, classes, orders)
-        return sums, (ratios, normalised, scale), group(labels, scale, classes) if x.requires_grad else None
+        sums, *terms = cpu.forward(x, labels, weights, classes, orders)
+        return sums, tuple(terms), group(labels, terms[-1], classes) if terms else None
     with true_fp32(x.device):
         norms = implementation("powers", triton).power_sums(x, fourth=orders == 2).sqrt_()
         if orders == 2:

@@ -6,7 +6,10 @@ coefficients, so that each order is one product with a vector. This is in NumPy,
 
 import itertools
 import math
+import threading
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -18,43 +21,60 @@ from vpntk_kernels.rounding import LARGEST_NORM, SHRINK, SMALLEST_NORM, SMALLEST
 #: Few enough for a cache, and for BLAS not to start threads of its own.
 CHUNK_ELEMENTS = 7 * 2**16
 
+Result = TypeVar("Result")
+
 
 def forward(x: Tensor, labels: Tensor, weights: Tensor, classes: int, orders: int) -> tuple[Tensor, ...]:
-    """The sums, and what the gradient needs: `ratios`, `normalised` and `scale`."""
-    (n, d), values, y, w = x.shape, x.detach().float().numpy(), labels.numpy(), weights.numpy()
-    wanted = (w >= SMALLEST_WEIGHT) & (y >= 0) & (y < classes)
-    scale = np.where(wanted, w * np.float64(SHRINK / math.sqrt(orders)), 0).astype(np.float32)
-    norms = np.ones((orders, n))
+    """The sums. If `x` needs a gradient, also what that needs: `ratios`, `normalised` and `scale`."""
+    (n, d), values, y, w = x.shape, x.detach().float().contiguous().numpy(), labels.numpy(), weights.numpy()
+    (order,) = ((w >= SMALLEST_WEIGHT) & (y >= 0) & (y < classes)).nonzero()
+    order = order[y[order].argsort(kind="stable")]
+    # From here on, rows are in that order.
+    keys, scale = y[order].tolist(), w[order] * np.float64(SHRINK / math.sqrt(orders))
+    norms, step, scratch = np.empty((orders, len(order))), max(1, CHUNK_ELEMENTS // d), threading.local()
 
     @np.errstate(all="ignore")
-    def chunk_sums(rows: np.ndarray) -> list[tuple[int, list[np.ndarray]]]:
-        chosen = values[rows]
-        powers = [chosen] if orders == 1 else [chosen, np.square(chosen)]
-        sums, extreme = power_sums(*powers)
-        norms[:, rows] = own = np.sqrt(np.maximum(sums, 1) if orders == 1 else [sums[0], np.sqrt(sums[1])])
-        ratios = 1 / own
-        # These rows' ratios could overflow or underflow in a coefficient, so they are applied to the rows.
+    def chunk_sums(first: int) -> list[tuple[int, np.ndarray]]:
+        if not hasattr(scratch, "powers"):
+            scratch.powers = np.empty((orders, min(n, step), d), np.float32)
+        at, powers = slice(first, first + step), scratch.powers[:, : len(order) - first]
+        rows = values.take(order[at], 0, out=powers[0], mode="clip")
+        sums, extreme = power_sums(rows, np.square(rows, out=powers[1]) if orders == 2 else None)
+        # Each order is divided by its own norm: ‖x‖, and ‖x²‖.
+        own = np.sqrt(np.maximum(sums, 1) if orders == 1 else sums, out=norms[:, at])
+        factors = scale[at] / own
+        # These rows' factors could overflow or underflow in fp32, so the rows are divided instead.
         for row in extreme:
-            usable = own[:, row].min() >= SMALLEST_NORM and own[:, row].max() <= LARGEST_NORM
-            for k in reversed(range(orders)):
-                powers[k][row] = (chosen[row] * ratios[k, row]) ** (k + 1) if usable else 0
-            ratios[:, row] = 1
-            scale[rows[row]] *= usable
-        ratios[1:] **= 2
-        factors = (ratios * scale[rows]).astype(np.float32)
-        totals, start = [], 0
-        for label, members in itertools.groupby(y[rows].tolist()):
-            at = slice(start, start := start + len(list(members)))
-            totals.append((label, [factors[k, at] @ powers[k][at] for k in range(orders)]))
+            wide = rows[row].astype(np.float64)
+            if all(SMALLEST_NORM <= norm ** (1 / k) <= LARGEST_NORM for k, norm in enumerate(own[:, row], 1)):
+                powers[:, row] = [wide**k / norm for k, norm in enumerate(own[:, row], 1)]
+            else:
+                powers[:, row] = scale[first + row] = 0
+            factors[:, row] = scale[first + row]
+        factors, totals, start = factors.astype(np.float32)[:, None], [], 0
+        for label, members in itertools.groupby(keys[at]):
+            part = slice(start, start := start + len(list(members)))
+            totals.append((label, factors[:, :, part] @ powers[:, part]))
         return totals
 
-    (order,), step = wanted.nonzero(), max(1, CHUNK_ELEMENTS // d)
-    order = order[y[order].argsort(kind="stable")]
-    chunks = [order[start : start + step] for start in range(0, len(order), step)]
-    out, threads = np.zeros((classes, orders, d), np.float32), min(torch.get_num_threads(), len(chunks))
-    with ThreadPoolExecutor(max(1, threads)) as pool:
-        for label, totals in itertools.chain.from_iterable((pool.map if threads > 1 else map)(chunk_sums, chunks)):
-            for k, total in enumerate(totals):
-                out[label, k] += total
-    terms = 1 / np.where(scale > 0, norms, np.inf), norms[0] > (1 if orders == 1 else 0), scale
-    return torch.from_numpy(out.reshape(classes, -1)), *(torch.from_numpy(t.astype(np.float32)) for t in terms)
+    out, firsts = np.zeros((classes, orders, 1, d), np.float32), range(0, len(order), step)
+    for totals in _in_order(chunk_sums, firsts):
+        for label, total in totals:
+            out[label] += total
+    sums = torch.from_numpy(out.reshape(classes, -1))
+    if not x.requires_grad:
+        return (sums,)
+    terms, used = np.zeros((orders + 2, n), np.float32), scale > 0
+    ratios = [norm[used] ** (-1 / k) for k, norm in enumerate(norms, 1)]
+    terms[:, order[used]] = [*ratios, norms[0, used] > (1 if orders == 1 else 0), scale[used]]
+    return sums, *map(torch.from_numpy, (terms[:orders], terms[-2], terms[-1]))
+
+
+def _in_order(work: Callable[[int], Result], items: range) -> Iterator[Result]:
+    """The work's results, from as many threads as PyTorch may use."""
+    threads = min(torch.get_num_threads(), len(items))
+    if threads < 2:
+        yield from map(work, items)
+        return
+    with ThreadPoolExecutor(threads) as pool:
+        yield from pool.map(work, items)

@@ -25,8 +25,11 @@ def power_sums(x: np.ndarray, squares: np.ndarray | None = None) -> tuple[np.nda
     (n, d), orders = x.shape, 1 if squares is None else 2
     whole = d // BLOCK * BLOCK
     blocks = (x if squares is None else squares)[:, :whole].reshape(n, -1, BLOCK)
-    parts = [np.vecdot(blocks, blocks)] if squares is None else [blocks @ _ONES, np.vecdot(blocks, blocks)]
-    sums = np.array(parts, np.float64).sum(2) * ALLOWANCE
+    parts = np.empty((orders, *blocks.shape[:2]), np.float32)
+    np.vecdot(blocks, blocks, out=parts[-1])
+    if squares is not None:
+        np.matmul(blocks, _ONES, out=parts[0])
+    sums = parts.astype(np.float64).sum(2) * ALLOWANCE
     if whole < d:
         sums += _exact(x[:, whole:], orders)
     (extreme,) = (~((sums[0] >= 1 / ORDINARY) & (sums[0] <= ORDINARY))).nonzero()

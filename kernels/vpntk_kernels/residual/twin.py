@@ -19,7 +19,7 @@ def sums(x: Tensor, labels: Tensor, weights: Tensor, head: Tensor, clip: Tensor)
         x_square = (
             torch.from_numpy(cpu.power_sums(rows.detach().numpy())[0][0]) if cpu.suits(rows) else power_sums(rows)[0]
         )
-        scaled, used = coefficients(rows @ head.T, x_square, row_labels, row_weights, clip)
+        scaled, used = coefficients((head @ rows.T).T, x_square, row_labels, row_weights, clip)
         # On a CPU, asking is free and saves a copy of the rows.
         if not (on_cpu and x_square.isfinite().all()):
             rows = torch.where(used[:, None], rows, 0)

@@ -70,6 +70,8 @@ class Trial:
         x = self.x * 16
         x[alone::2, -1], x[alone + 1 :: 2, 0] = math.nan, math.inf
         labels = torch.arange(call.n, device=self.device) % call.classes
+        if call.op == "residual":  # The least likely label gives a gradient that needs clipping.
+            labels[:1] = (x[:1].float() @ self.options["head"].T).argmin(1)
         sums = self._run(choice, x, labels, self.weights)[0]
         rows = sums.view(1, -1) if call.op == "residual" else sums[:alone]
         norms = torch.cat([torch.linalg.vector_norm(part, dim=1, dtype=torch.float64) for part in rows.split(16)])
