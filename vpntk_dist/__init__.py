@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from vpntk_dist.sites.merging import merge as merge
     from vpntk_dist.sites.planning import plan as plan
     from vpntk_dist.teacher.predicting import predict as predict
+    from vpntk_dist.baselines._compare import compare as compare
     from vpntk_shards import ShardError as ShardError
 else:
     __all__ = ["ShardError", "UserError", *plugins.choices(_API)]

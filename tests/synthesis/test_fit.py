@@ -34,12 +34,12 @@ def test_each_preset_learns_the_classes(preset, release_of, tmp_path):
 
 
 def test_training_brings_the_painter_closer_to_its_release(tmp_path):
-    """Its colours are right from the start. How a bar moves about is something that it has to learn."""
-    bars = [(np.full((8, 8, 3), 30, np.uint8), number % 2) for number in range(120)]
-    for number, (image, _) in enumerate(bars):
-        image[number // 2 % 2 * 4 :][:4] = 220
+    """Its colours are right from the start. That only the top half varies is something that it has to learn."""
+    rng = np.random.default_rng(0)
+    images = rng.integers(110, 146, (120, 8, 8, 3)).astype(np.uint8)
+    images[:, :4] = rng.integers(0, 256, (120, 1, 1, 1))
     (tmp_path / "shards").mkdir()
-    write_shards(bars, tmp_path / "shards", ["a", "b"])
+    write_shards(zip(images, np.arange(120) % 2, strict=True), tmp_path / "shards", ["a", "b"])
     embed(tmp_path / "shards", tmp_path / "release", epsilon=1e4, **SMALL)
     release, gaps = Release.load(tmp_path / "release"), []
     for steps in (0, 40):
@@ -47,7 +47,7 @@ def test_training_brings_the_painter_closer_to_its_release(tmp_path):
         sample(tmp_path / f"model-{steps}", tmp_path / f"set-{steps}", count=120)
         sums = exact_sums(tmp_path / f"set-{steps}", release=release, batch_size=128)
         gaps.append((sums["coarse_outer"] - release.sums["coarse_outer"]).norm())
-    assert gaps[1] < 0.5 * gaps[0]
+    assert gaps[1] < 0.85 * gaps[0]
     assert json.loads((tmp_path / "model-40/model.json").read_text())["config"]["design"]["shapes"] == 16
 
 

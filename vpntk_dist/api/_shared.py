@@ -1,5 +1,6 @@
 """Options that several commands take."""
 
+from vpntk_dist.privacy.calibration import MAX_EPSILON, MIN_EPSILON
 from pathlib import Path
 
 from vpntk_dist.common.options import Options, option
@@ -42,7 +43,7 @@ class Ledgered(Options):
 
 
 class Budgeted(Ledgered):
-    budget: float | None = option("EPSILON", "set or lower the most that the ledger may total", default=None, free=True)
+    budget: float | None = option("EPSILON", "set or lower the most that the ledger may total", default=None, low=MIN_EPSILON, high=MAX_EPSILON, free=True)
     fresh_ledger: str | None = option(
         "REASON",
         "count from zero, apart from the ledger that these images have had; the reason is recorded",

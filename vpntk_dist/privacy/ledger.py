@@ -168,6 +168,9 @@ class Ledger:
                 yield
         except Timeout:
             raise UserError(f"Another process keeps {self.path} locked. Try again when it has ended.") from None
+        finally:
+            if not self.path.exists():  # A lock with no ledger beside it is taken to mean that one was deleted.
+                Path(f"{self.path}.lock").unlink(missing_ok=True)
 
 
 def _joined(state: Json, copy: Json) -> Json:

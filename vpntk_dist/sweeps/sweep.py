@@ -50,6 +50,7 @@ def sweep(settings: SweepSettings) -> SweepResult:
 
     with claimed(out, RECORD, KIND, {}, ranks):
         _prepare(chosen)
+        logger.info("%d new releases will cost ε = %.4g together, at δ = %g.", *cost.values())
         for number, chain in enumerate(chosen, 1):
             if not ranks.main(chain.place(SCORES).exists):
                 logger.info("Run %d of %d", number, len(chosen))
@@ -77,6 +78,9 @@ def _plan(settings: SweepSettings, grid: Grid, cells: Sequence[Cell], ranks: Ran
 
 def _prepare(chains: Sequence[Chain]) -> None:
     """Pack and rehearse for every cell, before the first of them spends anything."""
+    terms = {(c.steps.embed.ledger, c.steps.embed.unit or "image", c.steps.embed.adjacency) for c in chains}
+    if len(terms) > len({ledger for ledger, _, _ in terms}):
+        raise UserError("A ledger counts with one unit and one adjacency, and these cells have several. Sweep them apart.")
     packed, rehearsed = {}, set()
     for chain in chains:
         steps = chain.steps
@@ -91,10 +95,6 @@ def _prepare(chains: Sequence[Chain]) -> None:
         if kind not in rehearsed and not chain.ranks.main(chain.place(SCORES).exists):
             rehearsed.add(kind)
             chain.rehearse(shards, real)
-    if len({(chain.steps.embed.unit or "image", chain.steps.embed.adjacency, chain.steps.embed.ledger) for chain in chains}) > len(
-        {chain.steps.embed.ledger for chain in chains}
-    ):
-        raise UserError("One ledger counts with one unit and one adjacency, and these cells have several. Sweep them apart.")
 
 
 def _make(chain: Chain) -> None:

@@ -1,5 +1,7 @@
 """`inspect` and `budget`. They read JSON only, so they answer without loading torch."""
 
+from contextlib import suppress
+from vpntk_dist.common.storage import FORMAT_VERSION
 from vpntk_dist.privacy import register
 from vpntk_dist.privacy.statement import stated_guarantee
 from pathlib import Path
@@ -34,6 +36,8 @@ def _describe(path: str | Path) -> Json:
     ):
         return _describe(place.parent)
     if place.is_file():
+        with suppress(UserError):
+            return read_json(place, "plan")
         return Ledger(place).summary()
     for name, kind in _DESCRIPTIONS.items():
         if (place / name).exists():
@@ -46,6 +50,10 @@ def _describe(path: str | Path) -> Json:
         return _shards(path)
     if (place / run_folder.RECORD).exists():
         return run_folder.RunFolder(place).describe()
+    for record, kind in (("sweep.json", "sweep"), ("compare.json", "comparison")):
+        if (place / "private" / record).exists():
+            made = sorted(output.name for output in (place / "public").glob("[!.]*") if output.is_dir())
+            return {"kind": kind, "format_version": FORMAT_VERSION, "done": made}
     cause = "is nothing that vpntk wrote" if place.exists() else "does not exist"
     raise UserError(f"{path} {cause}. Give shards, a release, a model, a synthetic set, a run or a ledger.")
 
@@ -64,6 +72,8 @@ def _shards(path: str | Path) -> Json:
     found = {"format_version": manifest.format_version, "classes": list(manifest.classes), "count": manifest.count}
     if "release" in manifest.extra:
         return {"kind": "synthetic shards", **found, "release": manifest.extra["release"]}
+    if "rival" in manifest.extra:
+        return {"kind": "synthetic shards", **found, "rival": manifest.extra["rival"]}
     ledger = Path(manifest.ledger or Path(shards.location) / "ledger.json")
     if not ledger.exists():
         known = (copy for copy in register.copies() if register.shared(copy, manifest.sketch) >= register.SAME)
