@@ -20,6 +20,8 @@ CLASSES = ("red", "green", "blue")
 PRESETS = ("paper", "features", "images", "painter", "dp-ntk", "dp-merf", "dp-hp", "pearl")
 #: Options for a release that takes a moment and has two rounds.
 SMALL = {"preset": "painter", "size": 8, "extractor": "none"}
+#: Tests compare sums with a unit and without it. Under `replace`, views that never point apart have a gain.
+ONE_UNIT = Guarantee(1, adjacency="add-remove")
 
 
 def pictures(count, classes=3, size=16, seed=0):
@@ -41,7 +43,7 @@ def make_reader(shards, preset="painter", extractor="none", size=8, batch_size=1
     """Later rounds follow `release`, or else a made-up one that is always the same."""
     shards = open_shards(shards)
     classes = shards.manifest.classes
-    recipe, weights = (release.recipe, None) if release else make_recipe(preset, size, extractor, 0, classes=len(classes))
+    recipe, weights = (release.recipe, None) if release else make_recipe(preset, size, extractor, 0, classes=len(classes), guarantee=ONE_UNIT)
     feature_map = FeatureMap(recipe, len(classes), Compute(Ranks.alone().device, **compute), weights)
     feature_map.adapt_all(release or rehearse(feature_map, Guarantee(1e4), classes))
     return Reader(shards, feature_map, batch_size, workers)

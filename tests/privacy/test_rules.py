@@ -65,6 +65,8 @@ def test_rule_3_no_sample_affects_another(preset, tmp_path, extractor):
         (folder := tmp_path / str(number)).mkdir()
         write_shards([(other, 1), *((image, 0) for image in images)], folder, CLASSES)
         by_class = {name: t for name, t in exact_sums(folder, preset, extractor).items() if len(t) > 1}
+        # A sample's gradient reaches every class's row of the teacher's head.
+        by_class = {name: t for name, t in by_class.items() if not name.startswith("teacher_step")}
         sums.append(flat({name: t[0] for name, t in by_class.items()}))
     assert torch.equal(*sums)
 

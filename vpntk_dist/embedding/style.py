@@ -77,6 +77,14 @@ class Style(nn.Module):
         mixed = (mixed * (wanted / self._amplitudes(mixed) @ self.bands)).view_as(coefficients)
         return mixed + F.pad(traits.colour[:, :, None, None], (0, self.spectrum.side - 1) * 2)
 
+    def impose_brightness(self, coefficients: Tensor, traits: Traits) -> Tensor:
+        """The same for the brightness axis alone, [n, 1, side, side]."""
+        bands = self.bands[:-4, : self.spectrum.side**2]
+        wanted = (traits.log_amplitudes[:, :-4].clamp_max(0).mul(2).exp() - _FLOOR**2).clamp_min(1e-10).sqrt()
+        found = (coefficients.flatten(1).square() @ bands.T + _FLOOR**2).sqrt()
+        scaled = coefficients * (wanted / found @ bands).view_as(coefficients)
+        return scaled + F.pad(traits.colour[:, :1, None, None], (0, self.spectrum.side - 1) * 2)
+
     def _amplitudes(self, coefficients: Tensor) -> Tensor:
         return (coefficients.flatten(1).square() @ self.bands.T + _FLOOR**2).sqrt()
 

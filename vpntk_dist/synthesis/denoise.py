@@ -33,34 +33,45 @@ def shrink_maps(means: Tensor, noise: Tensor, proportions: Tensor, side: int) ->
     stacks = spectra.shape[1]
     # Few maps are colours, which differ in strength. Many are a layer's first and then second moments.
     kinds = torch.arange(stacks) // (1 if stacks <= 6 else stacks // 2)
-    shrunk = shrink_classes(spectra.flatten(1), noise, proportions, _spectral_groups(kinds, side))
+    shrunk = shrink_classes(spectra.flatten(1), noise, proportions, spectral_groups(kinds, side))
     return (basis.T @ shrunk.view_as(spectra) @ basis).flatten(1)
 
 
 def shrink_spectra(means: Tensor, noise: Tensor, proportions: Tensor) -> Tensor:
     """The same for means of the source `spectrum`. Returns [classes, 3, side, side]."""
     side = math.isqrt(means.shape[1] // 3)
-    return shrink_classes(means, noise, proportions, _spectral_groups(torch.arange(3), side)).view(-1, 3, side, side)
+    return shrink_classes(means, noise, proportions, spectral_groups(torch.arange(3), side)).view(-1, 3, side, side)
 
 
-def _spectral_groups(kinds: Tensor, side: int) -> Tensor:
+def spectral_groups(kinds: Tensor, side: int) -> Tensor:
     """Groups for spectra [len(kinds), side, side]: by kind, by half-octave, and by symmetry in a mirror."""
     rings = (2 * frequencies(side).clamp_min(1.9).log2()).long() * (frequencies(side) > 0)
     return ((kinds[:, None, None] * 64 + rings) * 2 + torch.arange(side) % 2).flatten()
 
 
+def group_means(values: Tensor, groups: Tensor) -> Tensor:
+    """Each of `values` [dim] replaced by the mean of its group."""
+    _, groups, sizes = groups.unique(return_inverse=True, return_counts=True)
+    return (values.new_zeros(len(sizes)).index_add_(0, groups, values) / sizes)[groups]
+
+
 def clean_covariance(noisy: Tensor, noise: float) -> Tensor:
-    """Undo what symmetric noise does to the eigenvalues of a matrix [d, d]. `noise` is that of the packed triangle.
+    """A matrix [d, d] with its eigenvalues cleaned. `noise` is that of the packed triangle."""
+    values, vectors = torch.linalg.eigh(noisy)
+    return vectors * clean_eigenvalues(values, noise) @ vectors.T
+
+
+def clean_eigenvalues(values: Tensor, noise: float) -> Tensor:
+    """Undo what symmetric noise does to a matrix's eigenvalues [d], given in rising order.
 
     Noise pushes eigenvalues apart. With s² = noise²·d/2, the best value for the eigenvector of λ is
     λ − 2s²·mean 1/(λ − λⱼ), here with the pole smoothed. A floor keeps a classifier from trusting the least of them.
     """
-    values, vectors = torch.linalg.eigh(noisy)
     s, gaps = noise * math.sqrt(len(values) / 2), values[:, None] - values
     pushed = 2 * s**2 * (gaps / (gaps.square() + 9 * s**2 / len(values))).mean(1)
     cleaned = torch.from_numpy(isotonic_regression((values - pushed).numpy()).x)
     floor = min(s / 4, 0.7 * max(float(values.mean()), 0.1 / len(values)))
-    return vectors * cleaned.clamp_min(floor) @ vectors.T
+    return cleaned.clamp_min(floor)
 
 
 def style_gaussian(release: Release) -> tuple[Tensor, Tensor]:
@@ -78,9 +89,8 @@ def style_gaussian(release: Release) -> tuple[Tensor, Tensor]:
 
 
 def _wiener(values: Tensor, noise: Tensor, groups: Tensor) -> Tensor:
-    _, groups, sizes = groups.unique(return_inverse=True, return_counts=True)
     # Rows with less noise say more about the signal's variance.
     trust = noise.pow(-2) / noise.pow(-2).sum()
     excess = (trust * (values.square() - noise.square())).sum(0)
-    signal = (excess.new_zeros(len(sizes)).index_add_(0, groups, excess) / sizes).clamp_min(0)[groups]
+    signal = group_means(excess, groups).clamp_min(0)
     return values * signal / (signal + noise.square())

@@ -20,6 +20,7 @@ from vpntk_dist.embedding.spectrum import Spectrum
 from vpntk_dist.embedding.style import Style, Traits
 from vpntk_dist.synthesis.bank import draw_bank, pick
 from vpntk_dist.synthesis.denoise import shrink_classes, shrink_maps, shrink_spectra, style_gaussian
+from vpntk_dist.synthesis.fields import smooth, warped
 from vpntk_dist.synthesis.objective import Objective, released_targets, shares
 from vpntk_dist.synthesis.prompts import Context, Prompt, require_views
 from vpntk_dist.synthesis.settings import Settings
@@ -118,7 +119,7 @@ class Painter(Prompt):
         shapes = torch.einsum("nk,kahw->nahw", torch.cat([z_style * self.alignment, z_shape], 1), self.shapes)
         templates = self.template + self.layout + self.design.own_pace * self.alignment * self.own_layout
         layout = spectrum.invert((_padded(templates.index_select(0, labels), side) + _padded(shapes, side)) * prior)
-        content = _warped(layout, self.design.warp * z_warp.view(-1, 2, self.design.warp_grid, self.design.warp_grid))
+        content = warped(layout, self.design.warp * z_warp.view(-1, 2, self.design.warp_grid, self.design.warp_grid))
         detail = spectrum.invert(self._white(labels, white) * prior)
         content = self.refiner(content + detail * self._gains(traits, z_patch))
         traits = traits._replace(log_amplitudes=traits.log_amplitudes + self.alignment * self.softening)
@@ -137,7 +138,7 @@ class Painter(Prompt):
         """Detail that comes in patches has heavy tails: the kurtosis of exp(s·z)·noise is 3·exp(4s²)."""
         s = ((traits.log_kurtosis - 1.1).clamp(0, 3) / 4).sqrt()[:, :, None, None]
         patches = 1.4 * s * noise.view(-1, 1, self.design.grid, self.design.grid) - s.square()
-        return _smooth(patches + self.place_gain, self.style.spectrum.side).exp()
+        return smooth(patches + self.place_gain, self.style.spectrum.side).exp()
 
 
 class Refiner(nn.Module):
@@ -157,7 +158,7 @@ class Refiner(nn.Module):
     def forward(self, content: Tensor) -> Tensor:
         half = F.silu(self.down[0](content.contiguous(memory_format=torch.channels_last)))
         quarter = 0.3 * self.down[1](half)
-        quarter = F.silu(quarter + 4 * _smooth(self.place, quarter.shape[-1]))
+        quarter = F.silu(quarter + 4 * smooth(self.place, quarter.shape[-1]))
         quarter = quarter + F.silu(0.3 * self.middle(quarter))
         half = F.silu(self.skip(half) + resize(quarter, half.shape[-1]))
         return content + resize(0.1 * self.out(half), content.shape[-1])
@@ -165,20 +166,6 @@ class Refiner(nn.Module):
 
 def _padded(coefficients: Tensor, side: int) -> Tensor:
     return F.pad(coefficients, (0, side - coefficients.shape[-1]) * 2)
-
-
-def _smooth(grid: Tensor, side: int) -> Tensor:
-    """Bilinear enlargement of [..., g, g], corner to corner."""
-    places = torch.linspace(0, grid.shape[-1] - 1, side, device=grid.device)
-    weights = (1 - (places[:, None] - torch.arange(grid.shape[-1], device=grid.device)).abs()).clamp_min(0)
-    return weights @ grid @ weights.T
-
-
-def _warped(maps: Tensor, offsets: Tensor) -> Tensor:
-    side = maps.shape[-1]
-    axis = (torch.arange(side, device=maps.device) * 2 + 1) / side - 1
-    grid = torch.stack(torch.meshgrid(axis, axis, indexing="xy"), -1) + _smooth(offsets, side).permute(0, 2, 3, 1)
-    return F.grid_sample(maps, grid, padding_mode="border", align_corners=False)
 
 
 PLUGIN = Painter

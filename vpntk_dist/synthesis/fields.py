@@ -1,0 +1,20 @@
+"""Smooth fields over an image, from a few numbers."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def smooth(grid: Tensor, side: int) -> Tensor:
+    """Bilinear enlargement of [..., g, g], corner to corner."""
+    places = torch.linspace(0, grid.shape[-1] - 1, side, device=grid.device)
+    weights = (1 - (places[:, None] - torch.arange(grid.shape[-1], device=grid.device)).abs()).clamp_min(0)
+    return weights @ grid @ weights.T
+
+
+def warped(maps: Tensor, offsets: Tensor) -> Tensor:
+    """Maps [n, c, s, s] moved by a grid of offsets [n, 2, g, g], in units of half their side."""
+    side = maps.shape[-1]
+    axis = (torch.arange(side, device=maps.device) * 2 + 1) / side - 1
+    grid = torch.stack(torch.meshgrid(axis, axis, indexing="xy"), -1) + smooth(offsets, side).permute(0, 2, 3, 1)
+    return F.grid_sample(maps, grid, padding_mode="border", align_corners=False)
