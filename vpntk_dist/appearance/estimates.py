@@ -129,7 +129,7 @@ class Estimates:
         """The units of the leading directions, in which each class gets a covariance of its own."""
         noise = self._noise(plan.CLASS_OUTER) * len(self.release.classes)
         # Where things have no fixed places, the centre is faint, and the room is better left to the traits.
-        count = round(1.7 * math.sqrt(float(self.centre.norm()) / noise))
+        count = round(2.2 * math.sqrt(float(self.centre.norm()) / noise))
         leading = self.principal[0][: min(direction_count(len(self.amplitudes)), max(4, count))]
         return (leading * leading.square().mean().sqrt()).sqrt()
 

@@ -6,7 +6,7 @@ from vpntk_dist.appearance.plan import appearance_rounds
 from vpntk_dist.embedding.recipe import Preset, Round, Setup
 from vpntk_dist.teacher.plan import teacher_rounds
 
-TEACHER_SHARE = 0.68
+TEACHER_SHARE = 0.7
 
 
 def _rounds(setup: Setup) -> list[Round]:
