@@ -9,12 +9,13 @@ import triton.language as tl
 
 from gpu.pretend.device import counts
 from support import make_shards
-from vpntk_dist import embed, fit, sample
+from vpntk_dist import embed, fit, predict, sample
 from vpntk_dist.checks import preflight
 from vpntk_dist.checks.made_up import on_made_up_images
 from vpntk_dist.common import plugins
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.embedding.presets import load_preset
+from vpntk_dist.embedding.release import Release
 from vpntk_dist.embedding.weights import save_random_extractor
 from vpntk_dist.synthesis.prompts import load_prompt
 from vpntk_dist.synthesis.training import Trainer
@@ -53,12 +54,14 @@ def through_all_steps(preset, extractor, folder, card):
         mock.patch.object(Trainer, "accumulate", watched),
         on_made_up_images(),
     ):
-        common = {"extractor": extractor, "backend": "triton", "batch_size": 6}
+        common = {"extractor": load_preset(preset).extractor and extractor, "backend": "triton", "batch_size": 6}
         made = embed(shards, folder / "release", epsilon=100, preset=preset, size=8, workers=0, **common)
         # A step that would be recorded is watched a second time, once it has put its constants on the device.
         count = 1 + load_prompt(load_preset(preset).prompt).recordable
         fitted = fit(folder / "release", folder / "model", steps=count, bank=4, **common)
         drawn = sample(folder / "model", folder / "synthetic", count=6)
+        if "teacher_recall" in Release.load(folder / "release").describe():
+            predict(folder / "release", shards, out=folder / "labels.csv", extractor=common["extractor"])
     step = steps[-1] if steps else None
     return {"unreadable": made["private"]["unreadable"], "loss": fitted["loss"], "count": drawn["count"], "step": step}
 
