@@ -71,7 +71,7 @@ def read_toml(file: Path) -> dict[str, Any]:
 
 def flattened(table: Mapping[str, Any]) -> dict[str, Any]:
     """With `_` for `-`, and with a step's own table as `STEP.NAME` keys."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in table.items():
         inner = value.keywords() if isinstance(value, Options) else value
         pairs = {f"{key}.{name}": v for name, v in inner.items()} if isinstance(inner, Mapping) else {key: value}

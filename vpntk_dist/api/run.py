@@ -45,14 +45,17 @@ class RunSettings(PackOptions, EmbedOptions, FitOptions, SampleOptions, Evaluate
             find_setting(name)
         if "config" not in given:
             return cls(*arguments, **keywords)
-        file, saved = Path(given["config"]).expanduser(), {}
+        file = Path(given["config"]).expanduser()
+        saved: dict[str, Any] = {}
         for key, value in flattened(read_toml(file)).items():
             setting = cls.settings().get(key) or find_setting(key)
             if setting.name not in given or key == "fit.batch_size":
                 is_file = setting.is_path and isinstance(value, str) and _is_file(setting.name, beside(file, value))
                 saved[key] = beside(file, value) if is_file else value
         by_step = {key: value for key, value in saved.items() if "." in key} | flattened(given.get("by_step", {}))
-        return cls(**{key: value for key, value in saved.items() if "." not in key} | given | {"by_step": by_step})
+        shared: dict[str, Any] = {key: value for key, value in saved.items() if "." not in key} | given
+        shared["by_step"] = by_step
+        return cls(**shared)
 
     def check(self) -> None:
         if self.source is None or self.out is None:

@@ -135,7 +135,8 @@ class FeatureMap:
         """Set up a round's views, and the signals that it is the first to read. They see only the rounds before it."""
         views, earlier = [self.views[spec.name] for spec in self.recipe.views_of(round)], release.before(round)
         signals = [self._makers[name] for name, first in self._first_rounds.items() if first == round]
-        for part in (*signals, *views):
+        parts: list[Signal | View] = [*signals, *views]
+        for part in parts:
             part.adapt(earlier)
             part.to(self.compute.device)
 

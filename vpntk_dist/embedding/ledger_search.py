@@ -1,5 +1,6 @@
 """Which ledger a set of shards is charged to. No slip may start a count from zero: only `--fresh-ledger` does."""
 
+from collections.abc import Sequence
 import logging
 import shlex
 import tempfile
@@ -29,7 +30,7 @@ def find_ledger(
         raise UserError("A ledger must be a file that can be locked, not in an object store. Give one with --ledger.")
     images = {"shards": shards.location, "sketch": list(sketch(shards))}
     copies = register.copies()
-    known = _known(copies, images["sketch"])
+    known = _known(copies, sketch(shards))
     ledger = Ledger(place, images) if (place := named or own) else None
     if options.fresh_ledger is not None and ledger is not None:
         if write:
@@ -50,7 +51,7 @@ def find_ledger(
     return ledger
 
 
-def _known(copies: list[Json], images: list[str]) -> list[Json]:
+def _known(copies: list[Json], images: Sequence[str]) -> list[Json]:
     """The ledgers that have counted these images, and that no fresh start has replaced."""
     found = [copy for copy in copies if register.shared(copy, images) >= register.SAME]
     if slight := [copy for copy in copies if 0 < register.shared(copy, images) < register.SAME]:

@@ -69,7 +69,8 @@ def _costly(feature_map: FeatureMap, names: Collection[str]) -> list[str]:
 
 def exact_rounds(reader: Reader, unit: str, ranks: Ranks) -> Tensors:
     """All rounds' sums with no noise, for a feature map that is already adapted. Only checks may call this."""
-    feature_map, sums = reader.feature_map, {}
+    feature_map = reader.feature_map
+    sums: Tensors = {}
     with tempfile.TemporaryDirectory() as scratch:
         for round in feature_map.recipe.rounds:
             reader.keep(feature_map.needed_after(round), Path(scratch), durable=False)

@@ -35,7 +35,8 @@ def sweep(settings: SweepSettings) -> SweepResult:
     # By repeat first, so that an interrupted sweep has a figure in as many cells as it can.
     wanted = [own for cell, own in zip(cells, chains, strict=True) if cell.matches(settings.only)]
     chosen = [own[repeat] for repeat in range(grid.repeats) for own in wanted]
-    ranks.main(lambda: [own[0].check() for own in wanted])
+    for own in wanted:
+        ranks.main(own[0].check)
     cost = ranks.main(lambda: _cost(chosen))
     if settings.dry_run:
         return SweepResult(cells=len(cells), runs=len(chosen), **cost)

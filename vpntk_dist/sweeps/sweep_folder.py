@@ -45,8 +45,9 @@ class SweepFolder:
 
     def place(self, made: str) -> Path:
         if made == TEST:
-            apart = [self.place(SHARDS).name, *(path and absolute(path) for path in (self.inputs.test, self.inputs.test_labels))]
-            return self.private / f"test-{apart[0].removeprefix('shards-') if self.steps.pack.test_fraction else digest(apart)[:16]}"
+            shards = self.place(SHARDS).name.removeprefix("shards-")
+            given = [path and absolute(path) for path in (self.inputs.test, self.inputs.test_labels)]
+            return self.private / f"test-{shards if self.steps.pack.test_fraction else digest([shards, given])[:16]}"
         if (older := self._path(made, self._format_1_keys[made])).exists():
             return older
         if made not in _PUBLIC:

@@ -32,9 +32,12 @@ STATE = "state"
 class Folder(Protocol):
     """Where the outputs go. Only rank 0 calls it."""
 
-    private: Path
-    #: The ledger of images that have none yet, if it is not to lie beside the shards.
-    ledger: Path | None
+    @property
+    def private(self) -> Path: ...
+
+    @property
+    def ledger(self) -> Path | None:
+        """The ledger of images that have none yet, if it is not to lie beside the shards."""
 
     def place(self, made: str) -> Path: ...
 
@@ -107,7 +110,6 @@ class Chain:
             found = self.ranks.main(
                 lambda: find_ledger(open_shards(shards), options, options.guarantee(), default=self.folder.ledger)
             )
-            self.ranks.main(lambda: found.copy and found.create(options.guarantee()))
             options = replace(options, ledger=found.path)
         result = embed(shards, release, **options.keywords())
         logger.info("The total in %s is now ε = %.4g at δ = %g.", result.ledger, result.epsilon_spent, result.ledger_delta)
