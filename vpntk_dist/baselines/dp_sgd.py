@@ -16,7 +16,7 @@ from vpntk_dist.common.ranks import Ranks
 
 CLIP, MOMENTUM, CONSTANT = 0.25, 0.9, 0.1
 #: The step size is the largest at which all noise moves a logit by `LOGIT_NOISE`, and at most `RATE` on the mean.
-LOGIT_NOISE, RATE = 1.7, 40
+LOGIT_NOISE, RATE = 2.5, 80
 #: Covers the rounding of Opacus's fp32 norms and sums.
 SHRINK = 1 - 1e-4
 #: The most values of per-sample gradients that are held at once.
