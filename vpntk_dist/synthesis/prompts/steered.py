@@ -40,11 +40,13 @@ class Design:
     #: The warp's deviation, as a share of half the image.
     warp: float = 0.03
     #: The deviation of the logarithm of the detail's strength, from place to place.
-    patches: float = 0.5
+    patches: float = 0.35
     #: The mean logit of how far a row is plain noise, and not a whitened picture.
     grain: float = 0.0
     #: The scale of the layout beyond its leading directions.
     rest: float = 1.0
+    #: What that is multiplied by for a whitened picture. At full strength its edges would hide the subject.
+    edges: float = 0.45
     #: The lead over the other classes, in logits, that the teacher steers a row to.
     margin: float = 2.0
     #: The furthest that it moves a row's noise, in deviations.
@@ -149,8 +151,9 @@ class Steered(Prompt):
             drawn = [torch.where(here, *pair) for pair in zip(gaussians(labels, own, white), drawn, strict=True)]
         traits, main, rest, spread = drawn
         gains = (spread + self.design.patches * patches - self.design.patches**2 / 2).view(-1, 1, GRID, GRID)
+        rest = rest * self.design.rest * (self.design.edges * mix.cos().square() + mix.sin().square())
         maps = self.canvas.maps(main + self.layout * self.canvas.width**-0.5)
-        maps = maps + self.design.rest * self.canvas.maps(rest) * smooth(gains, self.canvas.side).exp()
+        maps = maps + self.canvas.maps(rest) * smooth(gains, self.canvas.side).exp()
         return self.canvas.paint(
             warped(maps, self.design.warp * warp.view(-1, 2, WARP_GRID, WARP_GRID)), traits
         ), traits
