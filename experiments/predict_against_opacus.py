@@ -38,7 +38,9 @@ def main(train: str, test: str, size: int, epsilon: float) -> None:
         _, whole = timed(embed, train, folder / "release", **terms)
         result, scoring = timed(predict, folder / "release", test, folder / "labels.csv")
         _, training = timed(embed, train, folder / "again", **terms)
-    print(f"predict: {100 * result.accuracy:.1f}%, {whole + scoring:.1f} CPU s, {training:.1f} for training", flush=True)
+    print(
+        f"predict: {100 * result.accuracy:.1f}%, {whole + scoring:.1f} CPU s, {training:.1f} for training", flush=True
+    )
 
     shards = open_shards(train)
     grey, classes = shards.manifest.grey, len(shards.manifest.classes)

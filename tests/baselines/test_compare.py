@@ -27,13 +27,14 @@ def run(shards, tmp_path):
 
 
 def test_a_comparison_states_its_total_first_and_pays_for_each_method_once(run, shards, tmp_path, caplog):
-    methods = ["dp-merf", "ndpdc", "datalens", "dp-sinkhorn"]
+    methods = ["images", "ndpdc", "datalens", "dp-sinkhorn"]
     with caplog.at_level(logging.INFO, "vpntk"):
         result = run(*methods)
     assert caplog.text.index(f"spends ε = {result.epsilon_total:.4g}") < caplog.text.index("Running")
     assert list(result.methods) == methods and len(charges(shards)) == 4
     assert 2.9 < result.epsilon_total == pytest.approx(inspect(shards / "ledger.json")["epsilon_spent"])
     assert all(row["seconds"] > 0 and row["peak_memory_mb"] > 100 for row in result.methods.values())
+    assert 0 <= result.methods["images"]["predict_accuracy"] <= 1
     public, private = tmp_path / "out/public", tmp_path / "out/private"
     assert private.stat().st_mode & 0o777 == 0o700
     assert f"ε = {result.epsilon_total:.4g}" in (public / "README.md").read_text()

@@ -76,7 +76,7 @@ def test_every_step_has_the_noise_that_was_charged_and_no_seed_repeats_it(name, 
 
 @pytest.mark.parametrize("name", rival_names())
 def test_one_unit_moves_no_step_past_its_sensitivity(name, monkeypatch):
-    """Both runs get the same secret draws and the first run's answers, so that only the unit differs."""
+    """All runs get the same secret draws and the first run's answers, so that only the unit differs."""
     pixels, labels = noise_images(24)
     labels[:] = 0
     units = np.minimum(np.arange(24), 16)  # The last person has eight images.
@@ -88,12 +88,12 @@ def test_one_unit_moves_no_step_past_its_sensitivity(name, monkeypatch):
 
     monkeypatch.setattr(_mechanism, "add_noise", answer)
     monkeypatch.setattr(_mechanism, "secret_generator", lambda: np.random.default_rng(0))
-    for extreme in (0, 1):
-        pixels[16:], labels[16:] = 255 * (pixels[0] % 2 == extreme), extreme or rival.rate == 1
+    for parity, label in (0, 1), (1, 1), (0, 0):
+        pixels[16:], labels[16:] = 255 * (pixels[0] % 2 == parity), label
         exact.append([])
         torch.manual_seed(0)
         rival.train(Mechanism(rows_for(name, pixels, labels, 2, units), spends_for(name, 1, 1, 8), "replace", CPU))
-    moves = [np.linalg.norm(first - second) for first, second in zip(*exact, strict=True)]
+    moves = [max(np.linalg.norm(first - other) for other in others) for first, *others in zip(*exact, strict=True)]
     assert max(moves[:-8]) <= 2 and 0 < max(moves[-8:]) <= SENSITIVITY[name]
     if name == "dp-sinkhorn":  # Its bound rests on the whole vector's norm.
         assert max(np.linalg.norm(value) for value in exact[0][-8:]) <= 1

@@ -11,6 +11,7 @@ import numpy as np
 import psutil
 import torch
 
+from vpntk_dist.api._steps import NO_EXTRACTOR
 from vpntk_dist.baselines import Rival, load_rival
 from vpntk_dist.baselines._folder import CHARGE, CLASSIFIER, COST, RESULT
 from vpntk_dist.baselines._mechanism import Mechanism, PrivateRows, plan
@@ -74,8 +75,10 @@ class Entrant:
         scores, release = self.chain.score(self.shards.location, self.test.location), self.chain.place(RELEASE)
         if has_teacher(Release.load(release).recipe):
             with tempfile.TemporaryDirectory(dir=self.chain.folder.private) as scratch:
-                where = {"extractor": self.chain.steps.fit.extractor}
-                predicted = predict(release, self.test.location, Path(scratch) / "labels.csv", **where)
+                table, extractor = Path(scratch) / "labels.csv", self.chain.steps.fit.extractor
+                predicted = predict(
+                    release, self.test.location, table, extractor=None if extractor == NO_EXTRACTOR else extractor
+                )
             scores["predict_accuracy"] = predicted.accuracy
         return scores
 

@@ -5,6 +5,7 @@ them.
 """
 
 import warnings
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -75,7 +76,7 @@ def train(mechanism: Mechanism) -> Head:
             if step >= int(0.7 * steps):
                 averaged.update_parameters(head)
             bar.update()
-    return averaged.module
+    return cast(Head, averaged.module)
 
 
 PLUGIN = Rival(train, steps=400, rate=0.025, side=None, most_classes=1000, extra="opacus")
