@@ -1,9 +1,9 @@
 import csv
 import json
-import os
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -70,7 +70,7 @@ def test_plain_pytorch_runs_an_export(sites, release_of, extractor, tmp_path):
             for member in archive.namelist():
                 data = archive.read(member)
                 assert not data.startswith((b"PK\x03\x04", b"\x80\x02c", b"\x80\x02}")), member
-                assert b'"use_pickle": true' not in data and os.getcwd().encode() not in data, member
+                assert b'"use_pickle": true' not in data and bytes(Path(__file__).parents[2]) not in data, member
     script = """
 import json, sys, torch
 sys.modules.update(dict.fromkeys(["vpntk_dist", "vpntk_kernels", "vpntk_shards", "timm"]))

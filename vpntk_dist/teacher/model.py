@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import Self, cast
 
 import msgspec
 import torch
@@ -67,8 +67,7 @@ class Teacher(nn.Module):
         teacher = cls(msgspec.json.decode(msgspec.json.encode(shape)), extractor)
         counts = torch.stack([site.counts() for site in sites])
         for number, (site, rows) in enumerate(zip(sites, teacher.rows, strict=True)):
-            assert isinstance(rows, Rows)
-            rows.read(site)
+            cast(Rows, rows).read(site)
             head = descend(site, site.sums[step_name(0)].shape[1]).finished(0)
             # A site speaks for a class as far as it holds that class.
             teacher.heads[number] = head * (counts[number] / counts.sum(0))[:, None]
@@ -98,6 +97,11 @@ class Teacher(nn.Module):
     def features(self, images: Tensor) -> Tensor:
         """The unit rows that the first site's head reads."""
         return self.rows[0](*self.signals(images))
+
+    def slopes(self) -> Tensor:
+        """The heads as directions [classes, width] among the centred signals, but for each row's normalisation."""
+        sites = zip(self.rows, self.heads, strict=True)
+        return torch.stack([cast(Rows, rows).pulled_back(head) for rows, head in sites]).sum(0)
 
     def logits(self, *signals: Tensor) -> Tensor:
         return sum((rows(*signals) @ head.T for rows, head in zip(self.rows, self.heads, strict=True)), self.prior)

@@ -31,9 +31,11 @@ class Standardiser(nn.Module):
         rows = rows.float()
         for centre in self.centres:
             rows = F.normalize(rows, dim=1) - centre
-        if leading := len(self.whitening):
-            rows = torch.cat([rows[:, :leading] @ self.whitening, rows[:, leading:]], 1)
-        return F.normalize(rows, dim=1)
+        return F.normalize(self.whitened(rows), dim=1)
+
+    def whitened(self, rows: Tensor) -> Tensor:
+        leading = len(self.whitening)
+        return torch.cat([rows[:, :leading] @ self.whitening, rows[:, leading:]], 1) if leading else rows
 
 
 def _centre(release: Release, view: str) -> Tensor:

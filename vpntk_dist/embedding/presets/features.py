@@ -6,11 +6,11 @@ from vpntk_dist.teacher.plan import Part, head_rounds
 
 def _rounds(setup: Setup) -> list[Round]:
     moments = [
-        ViewSpec("mean", "mean", 0.2, "pooled", centre="centre"),
-        ViewSpec("outer", "outer", 0.25, "pooled", centre="centre", by_class=False),
+        ViewSpec("mean", "mean", 0.1, "pooled", centre="centre"),
+        ViewSpec("outer", "outer", 0.15, "pooled", centre="centre", by_class=False),
         ViewSpec("ntk", "ntk", 0.01, "pooled", centre="centre", options={"widths": [64]}),
     ]
-    teacher = head_rounds(setup, 0.5, [Part("pooled", ("centre",), "outer")])
+    teacher = head_rounds(setup, 0.7, [Part("pooled", ("centre",), "outer")])
     return [[ViewSpec("centre", "mean", 0.03, "pooled", by_class=False)], moments, *teacher]
 
 

@@ -7,12 +7,15 @@ from torch import Tensor, nn
 
 from vpntk_dist.common.storage import Json
 from vpntk_dist.common.tensors import Tensors
+from vpntk_dist.embedding.release import Release
 from vpntk_dist.embedding.views import unit
 from vpntk_dist.synthesis.bank import blend, feature_bank
 from vpntk_dist.synthesis.denoise import clean_covariance, shrink_classes
 from vpntk_dist.synthesis.objective import Objective, released_targets, shares
 from vpntk_dist.synthesis.prompts import Context, FeaturePrompt, require_views
 from vpntk_dist.synthesis.settings import Settings
+from vpntk_dist.teacher.model import Teacher
+from vpntk_dist.teacher.plan import has_teacher
 from vpntk_kernels import outer_sums, unpack_outer
 
 
@@ -43,6 +46,8 @@ class Gaussian(FeaturePrompt):
         means = shrink_classes(*release.mean("mean"), proportions)
         second, noise = release.mean("outer")
         covariance = clean_covariance(unpack_outer(second[0]) - means.T * proportions @ means, float(noise))
+        if has_teacher(release.recipe):
+            means = _as_taught(means, covariance, release)
         values, vectors = torch.linalg.eigh(covariance)
         bank = context.settings.bank if context.generator else 0
         prompt = cls({"classes": len(means), "width": means.shape[1], "bank": bank})
@@ -73,6 +78,17 @@ class Gaussian(FeaturePrompt):
 
     def penalty(self) -> Tensor:
         return (self.shift.square() + self.log_scale.square()).mean()
+
+
+def _as_taught(means: Tensor, covariance: Tensor, release: Release) -> Tensor:
+    """Class means that keep their places along the teacher's directions, and differ in no other way.
+
+    The best classifier of the samples then reads what the teacher reads, and none of the means' own noise.
+    """
+    slopes = Teacher.from_release(release).slopes().double()
+    slopes, overall = slopes[1:] - slopes[0], release.proportions() @ means
+    along = slopes @ covariance
+    return overall + (means - overall) @ slopes.T @ torch.linalg.pinv(along @ slopes.T, hermitian=True) @ along
 
 
 PLUGIN = Gaussian
