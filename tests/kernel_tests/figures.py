@@ -69,9 +69,10 @@ def speed() -> None:
     for work in kernel.CPU_WORK:
         batch, network = kernel.make_inputs(work, torch.device("cpu"))
         peers = kernel.peers(work, batch[1], network, compiled=True)
-        turns = [{name: rate(peers[name]) for name in ("twin", "compiled", "eager")} for _ in range(41)]
+        slow = [name for name in ("vmap", "loop") if name in peers]
+        turns = [{name: rate(peers[name]) for name in peers if name not in ("triton", *slow)} for _ in range(41)]
         rates = {name: statistics.median(turn[name] for turn in turns) for name in turns[0]}
-        rates |= {name: rate(peers[name]) for name in ("vmap", "loop", "two_gemms") if name in peers}
+        rates |= {name: rate(peers[name]) for name in slow}
         quartiles = statistics.quantiles(turn["twin"] / turn["compiled"] for turn in turns)
         print(work, *(f"{name} {value / 1000:.3g}" for name, value in rates.items()), *(f"{q:.2f}" for q in quartiles))
 

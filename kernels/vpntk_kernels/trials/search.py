@@ -64,6 +64,7 @@ def _search(trial: Trial, shipped: Choice) -> Choice:
 
     cached = cache.read(call, trial.device)
     if cached is not None and works(cached):
+        logger.info("%s runs as %s", call, cached)
         return cached
     logger.info("Tuning %s, once for this device", call)
     best, least = shipped, math.inf
