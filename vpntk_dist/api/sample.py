@@ -10,6 +10,9 @@ MAX_COUNT = 10**8
 class SampleOptions(Generating, Seeded):
     count: int = option("N", "how many synthetic samples", low=1, high=MAX_COUNT)
     format: str = option("", "how images are written", default="shards", choices=("shards", "folders"))
+    autoencoder: str | None = option(
+        "NAME", "for --prompt blend: blend in the latents of this public AutoencoderKL", default=None, may_be_path=True
+    )
 
 
 class SampleSettings(SampleOptions, Command):

@@ -26,11 +26,11 @@ def public_images(context: Context, side: int) -> Tensor:
     return context.ranks.main(lambda: torch.cat(list(survey(context, side))))
 
 
-def survey(context: Context, side: int) -> Iterator[Tensor]:
+def survey(context: Context, side: int, count: int = SURVEY) -> Iterator[Tensor]:
     """That bank in batches, made by this rank alone."""
     generator = load_generator(context.generator or DEFAULT_GENERATOR, context.ranks.device, side)
     rng = torch.Generator().manual_seed(seeds.derive("survey", context.settings.seed))
-    for images in generator.survey(SURVEY, rng):
+    for images in generator.survey(count, rng):
         yield resize(images.detach(), side).clamp(0, 1).mul(255).round().byte().cpu()
 
 

@@ -50,6 +50,8 @@ def sample(settings: SampleSettings) -> SampleResult:
     if isinstance(prompt, FeaturePrompt) and format == "folders":
         raise UserError("This model yields feature vectors, which have no class folders. Leave --format out.")
     ranks.each(lambda: prompt.attach(settings.generator, ranks.device))
+    if autoencoder := settings.autoencoder:
+        ranks.each(lambda: prompt.use_autoencoder(autoencoder, ranks.device))
     ranks.agree([source.description, count, seed])
     ranks.main(lambda: _require_room(source, out, count))
     chunks = generate(prompt, torch.tensor(source.description["proportions"], dtype=torch.float64), count, seed, ranks)

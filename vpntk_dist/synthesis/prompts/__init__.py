@@ -57,6 +57,10 @@ class Prompt(nn.Module):
     def attach(self, generator: str | None, device: torch.device) -> None:
         """Load whatever a saved prompt needs and does not hold."""
 
+    def use_autoencoder(self, name: str, device: torch.device) -> None:
+        """Sample in an autoencoder's latent space from now on."""
+        raise UserError("--autoencoder is for a model that was fitted with --prompt blend. Leave it out.")
+
     def objective(self, context: Context) -> Objective:
         return Objective(released_targets(context.release), shares(context.release), context.settings.loss)
 
