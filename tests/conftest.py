@@ -1,10 +1,10 @@
-from vpntk_dist.privacy.register import public_data
 import pytest
 import torch
 
 from support import make_shards
 from vpntk_dist import embed
 from vpntk_dist.embedding.weights import save_random_extractor
+from vpntk_dist.privacy.register import public_data
 
 torch.set_num_threads(1)
 

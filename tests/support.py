@@ -1,8 +1,5 @@
 """Made-up data, and ways to look inside the private pass, for the tests of `vpntk_dist`."""
 
-from vpntk_dist.embedding import presets
-from vpntk_dist.embedding.rounds import exact_rounds, rehearse
-from vpntk_dist.privacy.calibration import Guarantee
 import json
 
 import numpy as np
@@ -10,10 +7,12 @@ import torch
 
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.tensors import read_tensors
+from vpntk_dist.embedding import presets
 from vpntk_dist.embedding.feature_map import Compute, FeatureMap
 from vpntk_dist.embedding.presets import make_recipe
-from vpntk_dist.embedding.private_pass import sum_round
 from vpntk_dist.embedding.reader import Reader
+from vpntk_dist.embedding.rounds import exact_rounds, rehearse
+from vpntk_dist.privacy.calibration import Guarantee
 from vpntk_shards import open_shards, write_shards
 
 CLASSES = ("red", "green", "blue")
@@ -43,7 +42,11 @@ def make_reader(shards, preset="painter", extractor="none", size=8, batch_size=1
     """Later rounds follow `release`, or else a made-up one that is always the same."""
     shards = open_shards(shards)
     classes = shards.manifest.classes
-    recipe, weights = (release.recipe, None) if release else make_recipe(preset, size, extractor, 0, classes=len(classes), guarantee=ONE_UNIT)
+    recipe, weights = (
+        (release.recipe, None)
+        if release
+        else make_recipe(preset, size, extractor, 0, classes=len(classes), guarantee=ONE_UNIT)
+    )
     feature_map = FeatureMap(recipe, len(classes), Compute(Ranks.alone().device, **compute), weights)
     feature_map.adapt_all(release or rehearse(feature_map, Guarantee(1e4), classes))
     return Reader(shards, feature_map, batch_size, workers)

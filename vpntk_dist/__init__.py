@@ -17,25 +17,25 @@ sys.meta_path.insert(0, Redirect())
 _API = "vpntk_dist.api"
 
 if TYPE_CHECKING:
+    from vpntk_dist.baselines._compare import compare as compare
     from vpntk_dist.benchmarks.bench import bench as bench
     from vpntk_dist.checks.audit import audit as audit
+    from vpntk_dist.checks.doctor import doctor as doctor
     from vpntk_dist.embedding.embed import embed as embed
     from vpntk_dist.evaluation.evaluate import evaluate as evaluate
+    from vpntk_dist.sites.merging import merge as merge
+    from vpntk_dist.sites.planning import plan as plan
     from vpntk_dist.sweeps.sweep import sweep as sweep
     from vpntk_dist.synthesis.fit import fit as fit
     from vpntk_dist.synthesis.sample import sample as sample
+    from vpntk_dist.teacher.exporting import export as export
+    from vpntk_dist.teacher.predicting import predict as predict
     from vpntk_dist.workflows.demo import demo as demo
     from vpntk_dist.workflows.inspection import budget as budget
     from vpntk_dist.workflows.inspection import inspect as inspect
     from vpntk_dist.workflows.packing import index as index
     from vpntk_dist.workflows.packing import pack as pack
     from vpntk_dist.workflows.run import run as run
-    from vpntk_dist.checks.doctor import doctor as doctor
-    from vpntk_dist.teacher.exporting import export as export
-    from vpntk_dist.sites.merging import merge as merge
-    from vpntk_dist.sites.planning import plan as plan
-    from vpntk_dist.teacher.predicting import predict as predict
-    from vpntk_dist.baselines._compare import compare as compare
     from vpntk_shards import ShardError as ShardError
 else:
     __all__ = ["ShardError", "UserError", *plugins.choices(_API)]

@@ -1,6 +1,5 @@
 """No slip puts a private image, a private path or a false promise into a public folder."""
 
-from vpntk_dist.synthesis.features_file import FeatureSet
 import json
 import re
 import shutil
@@ -18,6 +17,7 @@ from vpntk_dist.embedding.release import Release
 from vpntk_dist.embedding.views import unit
 from vpntk_dist.evaluation.image_sets import load_features
 from vpntk_dist.synthesis import sample as sampling
+from vpntk_dist.synthesis.features_file import FeatureSet
 from vpntk_shards import image_files, open_shards, pack, write_folders
 
 PAINTER = ("--preset", "painter", "--size", 8, "--extractor", "none", "--classes", ",".join(CLASSES))
@@ -89,12 +89,17 @@ def test_nothing_public_depends_on_a_private_path(command, vpntk, tmp_path, monk
     monkeypatch.setattr("vpntk_dist.embedding.job.add_noise", lambda sums, std: sums)
     monkeypatch.setattr("vpntk_dist.embedding.job.secrets.token_hex", lambda size: "0" * 2 * size)
     grid = tmp_path / "grid.toml"
-    grid.write_text('[grid]\nepsilon = 1\npreset = "dp-merf"\nsize = 4\nsteps = 1\ncount = 9\nfidelity = 0\nclasses_are_public = true')
+    grid.write_text(
+        '[grid]\nepsilon = 1\npreset = "dp-merf"\nsize = 4\nsteps = 1\ncount = 9\nfidelity = 0\n'
+        "classes_are_public = true"
+    )
     found = []
     for name in ("ward-7", "another/place"):
         monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / name / "state"))
         scans, out = write(tmp_path / name / "scans"), tmp_path / name / "out"
-        vpntk(command, *((scans, *RUN) if command == "run" else (grid, "--source", scans, "--test", scans)), "--out", out)
+        vpntk(
+            command, *((scans, *RUN) if command == "run" else (grid, "--source", scans, "--test", scans)), "--out", out
+        )
         found.append({file.relative_to(out): file.read_bytes() for file in (out / "public").rglob("*.*")})
     assert len(found[0]) > 5 and found[0] == found[1]
 
@@ -114,7 +119,9 @@ def test_damage_and_edits_are_noticed(kind, file, old, new, vpntk, release_of, t
     shutil.copytree(release_of("dp-merf"), tmp_path / "release")
     vpntk("fit", tmp_path / "release", "--out", tmp_path / "model", "--steps", 0)
     data = (tmp_path / kind / file).read_bytes()
-    (tmp_path / kind / file).write_bytes(data.replace(old, new) if old else data[:-5] + bytes([data[-5] ^ 1]) + data[-4:])
+    (tmp_path / kind / file).write_bytes(
+        data.replace(old, new) if old else data[:-5] + bytes([data[-5] ^ 1]) + data[-4:]
+    )
     use = ("fit",) if kind == "release" else ("sample", "--count", 1)
     for words in ((*use, "--out", tmp_path / "next"), ("inspect",)):
         assert f"{file} is missing, damaged or edited" in vpntk(*words, tmp_path / kind, status=2)
@@ -168,7 +175,9 @@ def test_the_published_recipe_gives_our_features_without_vpntk(library, vpntk, s
 def test_a_long_set_is_written_a_stretch_at_a_time(vpntk, release_of, tmp_path, monkeypatch):
     monkeypatch.setattr(sampling, "_STRETCH", 100)
     spread, counts = sampling.spread_labels, []
-    monkeypatch.setattr(sampling, "spread_labels", lambda p, count, *key: counts.append(count) or spread(p, count, *key))
+    monkeypatch.setattr(
+        sampling, "spread_labels", lambda p, count, *key: counts.append(count) or spread(p, count, *key)
+    )
     vpntk("fit", release_of("features"), "--out", tmp_path / "model", "--steps", 0)
     vpntk("sample", tmp_path / "model", "--out", tmp_path / "set", "--count", 250)
     made = FeatureSet.load(tmp_path / "set")

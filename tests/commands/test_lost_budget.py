@@ -1,9 +1,8 @@
 """No slip starts a count from zero, pays twice, or spends on what was bound to fail."""
 
+import shutil
 from pathlib import Path
 from types import SimpleNamespace
-import json
-import shutil
 
 import pytest
 

@@ -75,7 +75,9 @@ def test_forty_rounds_cost_what_dp_accounting_says(adjacency, shards, tmp_path, 
 def test_a_round_sees_only_the_noisy_sums_before_it(shards, tmp_path, monkeypatch):
     use(monkeypatch, chain(3))
     seen, adapt = {}, View.adapt
-    monkeypatch.setattr(View, "adapt", lambda view, known: seen.update({view.spec.name: known.sums}) or adapt(view, known))
+    monkeypatch.setattr(
+        View, "adapt", lambda view, known: seen.update({view.spec.name: known.sums}) or adapt(view, known)
+    )
     embed(shards, tmp_path / "release", epsilon=1)
     released = Release.load(tmp_path / "release").sums
     assert [sorted(seen[f"v{n}"]) for n in range(3)] == [[], ["count", "v0"], ["count", "v0", "v1"]]

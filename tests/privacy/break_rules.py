@@ -1,11 +1,11 @@
 """Break each privacy rule in a copy of the source, and check that its test fails. CI runs this file."""
 
-from concurrent.futures import ThreadPoolExecutor
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]

@@ -24,9 +24,7 @@ def oracle(spends, delta, adjacency):
 
 
 @pytest.mark.parametrize("adjacency", RELATIONS)
-@pytest.mark.parametrize(
-    "spends", [[Spend(0.6, 0.02, 100)], [Spend(1, 0.5), Spend(2, 0.05, 30), Spend(5)]]
-)
+@pytest.mark.parametrize("spends", [[Spend(0.6, 0.02, 100)], [Spend(1, 0.5), Spend(2, 0.05, 30), Spend(5)]])
 def test_the_bound_lies_just_above_another_accountants(spends, adjacency):
     expected = oracle(spends, 1e-5, adjacency)
     assert expected <= total_epsilon(spends, 1e-5, adjacency) <= 1.025 * expected

@@ -1,24 +1,24 @@
 """Files that an earlier version wrote must open, and must mean what they meant."""
 
-import json, os, time
-from support import exact_sums
-from vpntk_dist import UserError, run
-from vpntk_dist.common.storage import digest
-from vpntk_dist.evaluation import cnn
+import json
+import os
 import shutil
+import time
 from pathlib import Path
 
 import pytest
 import torch
 
-from support import SMALL, charges, flat, sum_all_rounds
-from vpntk_dist import embed, fit, inspect, sample
+from support import SMALL, charges, exact_sums, flat, sum_all_rounds
+from vpntk_dist import UserError, embed, fit, inspect, run, sample
 from vpntk_dist.common import seeds
 from vpntk_dist.common.ranks import Ranks
+from vpntk_dist.common.storage import digest
 from vpntk_dist.common.tensors import read_tensors
 from vpntk_dist.embedding.feature_map import Compute
 from vpntk_dist.embedding.reader import Reader
 from vpntk_dist.embedding.release import Release
+from vpntk_dist.evaluation import cnn
 from vpntk_dist.synthesis.fit import open_feature_map
 from vpntk_dist.synthesis.model import Model
 from vpntk_shards import open_shards
@@ -68,7 +68,9 @@ def test_an_unfinished_embed_goes_on_without_a_second_charge(tmp_path):
 
 def test_a_runs_folder_goes_on(tmp_path, monkeypatch):
     monkeypatch.setattr(cnn, "STEPS", 2)
-    scans, out = (shutil.copytree(V1 / "run" / name, tmp_path / name, copy_function=shutil.copy) for name in ("scans", "out"))
+    scans, out = (
+        shutil.copytree(V1 / "run" / name, tmp_path / name, copy_function=shutil.copy) for name in ("scans", "out")
+    )
     record = out / "private/run.json"
     record.write_text(record.read_text().replace("{root}", str(tmp_path)))
     options = {"epsilon": 1, "size": 8, "extractor": "none", "steps": 1, "count": 4, "test_fraction": 0.5}

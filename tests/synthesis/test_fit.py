@@ -1,18 +1,16 @@
-import numpy as np
-from vpntk_shards import write_shards
-from support import exact_sums
-from vpntk_dist.embedding.release import Release
 import json
 
+import numpy as np
 import pytest
 import torch
 
-from support import PRESETS, SMALL, make_shards, weights_of
+from support import PRESETS, SMALL, exact_sums, make_shards, weights_of
 from vpntk_dist import UserError, embed, evaluate, fit, sample
+from vpntk_dist.embedding.release import Release
 from vpntk_dist.evaluation.image_sets import load_pixels
 from vpntk_dist.synthesis.generators import DifferentiableGenerator
 from vpntk_dist.synthesis.training import Trainer
-from vpntk_shards import open_shards
+from vpntk_shards import open_shards, write_shards
 
 QUICK = {"batch_size": 24, "bank": 8}
 

@@ -4,9 +4,9 @@ A module's `PLUGIN` is its settings class, the one source of the flags, the Pyth
 """
 
 import functools
-from inspect import get_annotations, getdoc, signature
 import os
 from collections.abc import Callable
+from inspect import get_annotations, getdoc, signature
 from typing import Any, ClassVar, ParamSpec, Self, TypeVar, get_type_hints
 
 from vpntk_dist.common import plugins

@@ -1,9 +1,9 @@
 """Options that several commands take."""
 
-from vpntk_dist.privacy.calibration import MAX_EPSILON, MIN_EPSILON
 from pathlib import Path
 
 from vpntk_dist.common.options import Options, option
+from vpntk_dist.privacy.calibration import MAX_EPSILON, MIN_EPSILON
 
 MAX_SIZE = 1024
 NEW_FOLDER = "a new or empty folder"
@@ -43,7 +43,14 @@ class Ledgered(Options):
 
 
 class Budgeted(Ledgered):
-    budget: float | None = option("EPSILON", "set or lower the most that the ledger may total", default=None, low=MIN_EPSILON, high=MAX_EPSILON, free=True)
+    budget: float | None = option(
+        "EPSILON",
+        "set or lower the most that the ledger may total",
+        default=None,
+        low=MIN_EPSILON,
+        high=MAX_EPSILON,
+        free=True,
+    )
     fresh_ledger: str | None = option(
         "REASON",
         "count from zero, apart from the ledger that these images have had; the reason is recorded",

@@ -15,7 +15,7 @@ from vpntk_dist.benchmarks.fitting import fit_steps
 from vpntk_dist.benchmarks.kernel import kernel_rows
 from vpntk_dist.benchmarks.plot import save_plot
 from vpntk_dist.benchmarks.presets import preset_rows
-from vpntk_dist.benchmarks.stages import made_up_shards, pass_rates
+from vpntk_dist.benchmarks.private_pass import made_up_shards, pass_rates
 from vpntk_dist.benchmarks.timing import rate
 from vpntk_dist.benchmarks.utility import utility
 from vpntk_dist.common.machine import device_name

@@ -8,7 +8,7 @@ from time import perf_counter
 
 import torch
 
-from vpntk_dist.benchmarks.stages import made_up_shards
+from vpntk_dist.benchmarks.private_pass import made_up_shards
 from vpntk_dist.checks.made_up import on_made_up_images
 from vpntk_dist.common import plugins
 from vpntk_dist.common.storage import Json

@@ -38,6 +38,7 @@ _SOURCES = {
     "eurosat": ("eurosat/{split}", None),
     "pneumonia": ("pneumoniamnist.npz", None),
 }
+_GREY = ("fashion", "pneumonia")
 _SPLITS = ("train", "test")
 #: The release that the measure `dinov2` scores.
 _DINOV2 = {"preset": "features", "extractor": fidelity.EXTRACTOR}
@@ -54,7 +55,10 @@ def utility(settings: BenchSettings) -> Json:
         raise UserError(f"{data} holds none of {', '.join(names)}. Give the folder of the data sets with --data.")
     folder = out / f"{settings.preset}-{settings.size}px-{settings.count}"
     folder.mkdir(parents=True, exist_ok=True)
-    sets = [_Set(name, *(_shards(data, name, split, out) for split in _SPLITS), folder, settings) for name in present]
+    sets = [
+        _Set(name, _shards(data, name, "train", out), _shards(data, name, "test", out), folder, settings)
+        for name in present
+    ]
     absent = [name for name in settings.sets if name not in present]
     title = f"Preset {settings.preset} at {settings.size} px, {settings.count:,} synthetic images"
     # By repeat first, so that an interrupted run has a figure in as many rows as it can.
@@ -89,7 +93,8 @@ def _shards(data: Path, name: str, split: str, out: Path) -> Path:
     source, task = _SOURCES[name]
     if (packed := data / f"{name}-{split}").exists() or (packed := out / "shards" / packed.name).exists():
         return packed
-    vpntk_dist.pack(data / source.format(split=split), packed, task=task, split=None if "{split}" in source else split)
+    chosen = None if "{split}" in source else split
+    vpntk_dist.pack(data / source.format(split=split), packed, task=task, split=chosen, grey=name in _GREY)
     return packed
 
 
@@ -136,7 +141,7 @@ class _Set:
     def _embed(self, release: Path, options: Json) -> None:
         # A ledger holds one adjacency. These sets are public, so the benchmark keeps ledgers of its own.
         ledger = self.folder.parent / "ledgers" / f"{self.name}-{options['adjacency']}.json"
-        terms = {
+        terms: Json = {
             "ledger": ledger,
             "fresh_ledger": "a benchmark on public data",
             "unit": "image",

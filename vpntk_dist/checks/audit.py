@@ -94,7 +94,9 @@ def _gather(settings: AuditSettings, folders: Iterator[Path]) -> _Evidence:
     unit, ranks = settings.guarantee().unit, Ranks.alone()
     each = _PERSON_IMAGES if unit == "person" else 1
     crowd, extractor = neighbours.crowd(settings.size, each), settings.extractor or save_random_extractor(next(folders))
-    options = EmbedOptions.among(settings.keywords() | {"extractor": extractor, "unit": unit, "batch_size": _BATCH, "workers": 0})
+    options = EmbedOptions.among(
+        settings.keywords() | {"extractor": extractor, "unit": unit, "batch_size": _BATCH, "workers": 0}
+    )
     base = neighbours.packed(crowd, next(folders))
     release, drawn_once = watched_release(base, next(folders), options, interrupt=True)
     feature_map = FeatureMap(release.recipe, 2, Compute(ranks.device, settings.backend, settings.precision), extractor)

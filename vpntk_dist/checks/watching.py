@@ -1,6 +1,5 @@
 """A real `embed`, under the conditions that bring out faults in its noise."""
 
-import logging
 import math
 import random
 from collections.abc import Iterator
@@ -47,7 +46,10 @@ def watched_release(shards: Path, out: Path, options: EmbedOptions, interrupt: b
         made = embed(shards, out, **options.keywords())
     release = Release.load(out)
     permits = Ledger(made.ledger).draws(str(made.id))
-    return release, (counter.numbers, permits) == (sum(t.numel() for t in release.sums.values()), len(release.recipe.rounds))
+    return release, (counter.numbers, permits) == (
+        sum(t.numel() for t in release.sums.values()),
+        len(release.recipe.rounds),
+    )
 
 
 @contextmanager

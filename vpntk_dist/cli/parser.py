@@ -1,9 +1,9 @@
 """The flags of each command, from its settings class. A flag that is not given is not passed."""
 
-import re
 import argparse
 import csv
 import inspect
+import re
 from collections.abc import Callable
 from dataclasses import MISSING
 from importlib.metadata import version

@@ -7,6 +7,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 MOVED = {
+    "vpntk_dist.benchmark.stages": "vpntk_dist.benchmarks.private_pass",
     "vpntk_dist.benchmark": "vpntk_dist.benchmarks",
     "vpntk_dist.digits": "vpntk_dist.workflows.demo",
     "vpntk_dist.errors": "vpntk_dist.common.errors",

@@ -1,17 +1,15 @@
 """Files and folders that appear whole or not at all, and versioned JSON."""
 
-from vpntk_shards import atomic
 import hashlib
 import json
 import os
-import secrets
-import shutil
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from vpntk_dist.common.errors import UserError
+from vpntk_shards import atomic
 
 write_bytes = atomic.write_file
 Json = dict[str, Any]

@@ -1,16 +1,11 @@
 """What must be settled with the custodian before private shards are spent: the unit, the names and the risks."""
 
-from vpntk_shards import has_readable_image, most_copies
-from vpntk_dist.privacy.calibration import epsilon_for
 import logging
-from pathlib import Path
 
-from vpntk_dist.api._shared import Budgeted
 from vpntk_dist.api.embed import EmbedOptions
 from vpntk_dist.common.errors import UserError
-from vpntk_dist.privacy.calibration import WEAK_EPSILON, Guarantee
-from vpntk_dist.privacy.ledger import Ledger
-from vpntk_shards import ShardSet
+from vpntk_dist.privacy.calibration import WEAK_EPSILON, Guarantee, epsilon_for
+from vpntk_shards import ShardSet, has_readable_image, most_copies
 
 logger = logging.getLogger("vpntk")
 

@@ -1,9 +1,8 @@
 """`embed`: from shards to one charged release."""
 
-from vpntk_dist.checks.preflight import preflight
 import logging
 import shutil
-from dataclasses import asdict, replace, replace
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
@@ -12,6 +11,7 @@ import torch
 
 from vpntk_dist.api import command
 from vpntk_dist.api.embed import EmbedOptions, EmbedResult, EmbedSettings
+from vpntk_dist.checks.preflight import preflight
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.locks import holding
 from vpntk_dist.common.ranks import Ranks
@@ -20,10 +20,10 @@ from vpntk_dist.common.tensors import checksum
 from vpntk_dist.embedding import format1
 from vpntk_dist.embedding.compute import Compute
 from vpntk_dist.embedding.custody import checked_guarantee, warn_custodian
-from vpntk_dist.embedding.ledger_search import find_ledger
 from vpntk_dist.embedding.dry_run import forecast
 from vpntk_dist.embedding.feature_map import FeatureMap
 from vpntk_dist.embedding.job import Job
+from vpntk_dist.embedding.ledger_search import find_ledger
 from vpntk_dist.embedding.presets import make_recipe
 from vpntk_dist.embedding.reader import Reader
 from vpntk_dist.embedding.recipe import Recipe
@@ -140,4 +140,6 @@ def _admit(job: Job, feature_map: FeatureMap, budget: float | None, out: Path) -
     size = 8 * sum(feature_map.groups(view.spec) * view.dim for view in feature_map.views.values())
     for folder in (job.folder, next(parent for parent in out.resolve().parents if parent.exists())):
         if shutil.disk_usage(folder).free < 3 * size + 2**20:
-            raise UserError(f"The disk of {folder} lacks the {3 * size / 1e6 + 1:,.0f} MB that this release needs. Free some.")
+            raise UserError(
+                f"The disk of {folder} lacks the {3 * size / 1e6 + 1:,.0f} MB that this release needs. Free some."
+            )

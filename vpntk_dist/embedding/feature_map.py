@@ -1,6 +1,5 @@
 """Images to signals, and signals to each view's sums. The private pass and prompt training share this code."""
 
-from vpntk_dist.embedding.precision import accurate_extractor
 from collections.abc import Callable, Collection, Iterable
 from functools import cached_property
 
@@ -11,7 +10,8 @@ from vpntk_dist.common import plugins
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.tensors import Tensors, prefixed, under
 from vpntk_dist.embedding.compute import Compute as Compute
-from vpntk_dist.embedding.extractors import POOLED, Extractor, load_extractor, reads_extractor
+from vpntk_dist.embedding.extractors import POOLED, Extractor, reads_extractor
+from vpntk_dist.embedding.precision import accurate_extractor
 from vpntk_dist.embedding.recipe import COUNT, Recipe, ViewSpec
 from vpntk_dist.embedding.recipe import PIXELS as PIXELS
 from vpntk_dist.embedding.release import Release

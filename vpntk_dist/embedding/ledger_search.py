@@ -1,9 +1,9 @@
 """Which ledger a set of shards is charged to. No slip may start a count from zero: only `--fresh-ledger` does."""
 
-from collections.abc import Sequence
 import logging
 import shlex
 import tempfile
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -139,5 +139,11 @@ def _require_writable(ledger: Ledger) -> None:
         ledger.path.parent.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=ledger.path.parent).close()
     except OSError as error:
-        moved = f"Copy {ledger.path} to a writable place, and name the copy" if ledger.path.exists() else "Name a writable place"
-        raise UserError(f"The ledger cannot be written in {ledger.path.parent} ({error.strerror}). {moved} with --ledger.") from None
+        moved = (
+            f"Copy {ledger.path} to a writable place, and name the copy"
+            if ledger.path.exists()
+            else "Name a writable place"
+        )
+        raise UserError(
+            f"The ledger cannot be written in {ledger.path.parent} ({error.strerror}). {moved} with --ledger."
+        ) from None

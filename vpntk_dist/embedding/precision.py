@@ -27,7 +27,8 @@ REPEAT_TOLERANCE = 1e-3
 
 def probe_images(side: int, device: torch.device) -> Tensor:
     """[6, 3, side, side] in [0, 1]: two clouds with a photograph's spectrum, and four extremes."""
-    clouds = sum(resize(seeds.uniform((2, 3, 2**k, 2**k), "probe", k), side) for k in range(1, 7)) / 4 + 0.5
+    octaves = torch.stack([resize(seeds.uniform((2, 3, 2**k, 2**k), "probe", k), side) for k in range(1, 7)])
+    clouds = octaves.sum(0) / 4 + 0.5
     specks = resize(seeds.uniform((1, 3, 64, 64), "probe"), side) > 0
     stripes = (torch.arange(side) // 2 % 2).expand(1, 3, side, side)
     flat = torch.tensor([0, 1]).view(2, 1, 1, 1).expand(2, 3, side, side)

@@ -54,7 +54,9 @@ class Reader:
         """Each block with its batches. Use up a block's batches before taking the next."""
         wanted = sorted({*names, *self.cache.names})
         found = {block: self.cache.found(block) for block in blocks}
-        fresh = [block for block in blocks if not found[block] or PIXELS in self.feature_map.route(wanted, found[block])]
+        fresh = [
+            block for block in blocks if not found[block] or PIXELS in self.feature_map.route(wanted, found[block])
+        ]
         try:
             for block in sorted(set(blocks) - set(fresh)):
                 yield block, self._batches(block, {}, found[block], names)
@@ -81,7 +83,9 @@ class Reader:
                 self._compute(rows, route, loaded, sorted({*names, *to_keep}))
             if to_keep:
                 kept.append({name: rows[name][:count] for name in (*_ABOUT, *to_keep)})
-            yield Batch({name: rows[name] for name in names}, rows["labels"], rows["person_images"], rows["usable"], count)
+            yield Batch(
+                {name: rows[name] for name in names}, rows["labels"], rows["person_images"], rows["usable"], count
+            )
         for name in to_keep if kept else ():
             self.cache.put(name, block, {key: torch.cat([rows[key] for rows in kept]) for key in (*_ABOUT, name)})
 

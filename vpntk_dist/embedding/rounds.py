@@ -1,8 +1,7 @@
 """A release, round by round. A round sees the noisy sums of those before it, and nothing else that is private."""
 
-import tempfile
-from vpntk_dist.common.tensors import Tensors
 import math
+import tempfile
 from collections.abc import Collection
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import torch
 from vpntk_dist.common import seeds
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.ranks import Ranks
+from vpntk_dist.common.tensors import Tensors
 from vpntk_dist.embedding.extractors import POOLED
 from vpntk_dist.embedding.feature_map import FeatureMap, signal_names
 from vpntk_dist.embedding.job import Job
@@ -84,7 +84,7 @@ def check_sensitivity(feature_map: FeatureMap, adjacency: str) -> None:
     moves = math.hypot(*(view.spec.scale * view.sensitivity(adjacency) for view in feature_map.views.values()))
     if not moves <= SENSITIVITY[adjacency] * (1 + 1e-12):
         raise UserError(
-            f"Under --adjacency {adjacency}, the views of --preset {feature_map.recipe.preset} can move by {moves:.4g}, "
+            f"Under --adjacency {adjacency}, the views of preset {feature_map.recipe.preset} can move by {moves:.4g}, "
             f"and the noise covers {SENSITIVITY[adjacency]:g}. Lower their gains."
         )
 

@@ -36,7 +36,8 @@ def resnet_scores(train: Images, labels: Tensor, test: Images, classes: int, see
     network.eval()
 
     def both_ways(images: Tensor) -> Tensor:
-        return sum(network(inputs(way, ranks.device)).softmax(1) for way in (images, images.flip(2))).cpu() / 2
+        plain, mirrored = (network(inputs(way, ranks.device)).softmax(1) for way in (images, images.flip(2)))
+        return (plain + mirrored).cpu() / 2
 
     with torch.no_grad():
         return torch.cat([both_ways(images) for images in batches(test, BATCH)])

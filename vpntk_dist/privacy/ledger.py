@@ -5,10 +5,9 @@ its `spends`, which `accountant` composes with the rest. Version 1 has no `spend
 """
 
 import secrets
-from copy import deepcopy
-from vpntk_dist.privacy import register
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
@@ -17,6 +16,7 @@ from filelock import FileLock, Timeout
 
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.storage import Json, read_json, write_json
+from vpntk_dist.privacy import register
 from vpntk_dist.privacy.accountant import Spend, epsilon_left, total_epsilon
 from vpntk_dist.privacy.calibration import Guarantee, check_epsilon
 
@@ -179,8 +179,12 @@ def _joined(state: Json, copy: Json) -> Json:
     for entry in state["charges"]:
         charges[entry["id"]] = max(entry, charges.get(entry["id"], entry), key=lambda charge: charge["draws"])
     later = max(state, copy, key=lambda ledger: len(ledger["budget_changes"]))
-    lists = {key: [*state.get(key, ()), *(x for x in copy.get(key, ()) if x not in state.get(key, ()))] for key in ("events", "images")}
-    return state | lists | {"charges": list(charges.values()), "budget": later["budget"], "budget_changes": later["budget_changes"]}
+    lists = {
+        key: [*state.get(key, ()), *(x for x in copy.get(key, ()) if x not in state.get(key, ()))]
+        for key in ("events", "images")
+    }
+    budget = {"budget": later["budget"], "budget_changes": later["budget_changes"]}
+    return state | lists | budget | {"charges": list(charges.values())}
 
 
 def _draws(state: Json, charge: str) -> int:

@@ -1,11 +1,11 @@
 """A model keeps what its generator shows it, with no noise. So a generator's images must be public."""
 
-from vpntk_dist.common.storage import Json
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from vpntk_dist.common.errors import UserError
+from vpntk_dist.common.storage import Json
 from vpntk_dist.privacy import register
 from vpntk_shards import ShardError, file_hashes, image_files, open_shards, shard_hashes
 

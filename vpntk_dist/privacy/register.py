@@ -66,4 +66,6 @@ def _shared(*sketches: Sequence[str]) -> float:
 
 @cache
 def _warn_once(place: Path) -> None:
-    logger.warning("%s cannot be written, so ledgers are not remembered. Set XDG_STATE_HOME to a lasting folder.", place)
+    logger.warning(
+        "%s cannot be written, so ledgers are not remembered. Set XDG_STATE_HOME to a lasting folder.", place
+    )

@@ -61,7 +61,10 @@ def _statement(guarantee: Guarantee, release: Json, holds: str, borrowed: bool) 
     """Markdown, from public values only."""
     weak = f"\n**At ε above {WEAK_EPSILON}, this promise protects little.**\n" * (guarantee.epsilon > WEAK_EPSILON)
     size = "- The number of images or people is not treated as a secret.\n" * (guarantee.adjacency == "replace")
-    record, norm = release.get("record", {}), math.hypot(*(v.get("gain", 1) * v["share"] ** 0.5 for v in release["views"]))
+    record, norm = (
+        release.get("record", {}),
+        math.hypot(*(v.get("gain", 1) * v["share"] ** 0.5 for v in release["views"])),
+    )
     return f"""# Privacy statement
 
 {_FOLDER[holds]}
@@ -131,5 +134,6 @@ def _in_numbers(guarantee: Guarantee) -> str:
     return (
         f"In plain numbers: take someone who knows all the other data, and must guess at even odds whether one given\n"
         f"{guarantee.unit} was used. From this release they guess right at most {guess:g}% of the time, where a coin "
-        f"gets 50%.\nA test that wrongly accuses 1% of outsiders finds at most {found:g}% of those who were in the data."
+        f"gets 50%.\n"
+        f"A test that wrongly accuses 1% of outsiders finds at most {found:g}% of those who were in the data."
     )

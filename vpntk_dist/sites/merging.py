@@ -57,7 +57,8 @@ def _require_alike(given: Sequence[tuple[str, Release]]) -> None:
 
 def _distinct(given: Sequence[tuple[str, Release]]) -> dict[str, Release]:
     """By the checksum of their sums, which a copy shares under any name."""
-    sites, paths = {}, {}
+    sites: dict[str, Release] = {}
+    paths: dict[str, str] = {}
     for path, site in given:
         key = checksum(site.sums)
         if key in sites:

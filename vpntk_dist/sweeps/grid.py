@@ -1,16 +1,15 @@
 """A sweep's TOML file, and the cells that it describes."""
 
-from vpntk_dist.api._steps import find_setting, flattened, read_toml
 import math
-import tomllib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
-from typing import Annotated, Any, get_type_hints
+from typing import Annotated
 
 import msgspec
 
+from vpntk_dist.api._steps import find_setting, flattened, read_toml
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.storage import Json
 
@@ -44,7 +43,9 @@ class Cell:
     def by_step(self) -> Json:
         """The options for `Steps.of`."""
         options = {name: value for name, value in self.options.items() if name not in set(self.axes) & set(_AFTER)}
-        return {f"{step}.{name}": self.axes[name] for name in _AFTER if name in self.axes for step in _AFTER[name]} | options
+        return {
+            f"{step}.{name}": self.axes[name] for name in _AFTER if name in self.axes for step in _AFTER[name]
+        } | options
 
     def matches(self, conditions: Sequence[str]) -> bool:
         """Whether each option that `OPTION=VALUE` conditions name has one of the values given for it."""
@@ -64,7 +65,9 @@ def read_grid(file: Path) -> tuple[Grid, list[Cell]]:
         tables = grid.grid if isinstance(grid.grid, list) else [grid.grid]
         cells = [cell for table in tables for cell in _cells(flattened(table), shared)]
     except ValueError as error:
-        raise UserError(f"{file} is not a valid sweep: {str(error).rstrip('.')}. See the examples in experiments/.") from None
+        raise UserError(
+            f"{file} is not a valid sweep: {str(error).rstrip('.')}. See the examples in experiments/."
+        ) from None
     if not cells or any(not {"epsilon", "embed.epsilon"} & set(cell.options) for cell in cells):
         raise UserError(f"{file} must have at least one cell, and an epsilon for each. Add it under [options].")
     return grid, cells

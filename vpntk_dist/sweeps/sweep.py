@@ -60,7 +60,9 @@ def sweep(settings: SweepSettings) -> SweepResult:
         total = ranks.main(lambda: write_sweep_readme(out / "public"))
         rows = ranks.main(lambda: report(plot=True))
     files = {"markdown": f"{stem}.md", "csv": f"{stem}.csv", "plot": f"{stem}.png"}
-    return SweepResult(private="PRIVATE: these scores were measured on real data.", rows=rows, **cost, total=total, **files)
+    return SweepResult(
+        private="PRIVATE: these scores were measured on real data.", rows=rows, **cost, total=total, **files
+    )
 
 
 def _plan(settings: SweepSettings, grid: Grid, cells: Sequence[Cell], ranks: Ranks) -> list[list[Chain]]:
@@ -72,7 +74,11 @@ def _plan(settings: SweepSettings, grid: Grid, cells: Sequence[Cell], ranks: Ran
     if not any(cell.matches(settings.only) for cell in cells):
         raise UserError(f"No cell of {file} matches --only {','.join(settings.only)}. Write it as OPTION=VALUE.")
     inputs = Inputs(source, settings.test or (grid.test and beside(file, grid.test)), None, out)
-    flags = {name: value for name in ("ledger", "budget", "fresh_ledger", "cache") if (value := getattr(settings, name)) is not None}
+    flags = {
+        name: value
+        for name in ("ledger", "budget", "fresh_ledger", "cache")
+        if (value := getattr(settings, name)) is not None
+    }
     steps = [Steps.of({"cache": out / "private" / "cache", **cell.by_step(), **flags}) for cell in cells]
     return [[Chain(inputs, own, SweepFolder(inputs, own, n), ranks) for n in range(grid.repeats)] for own in steps]
 
@@ -81,7 +87,9 @@ def _prepare(chains: Sequence[Chain]) -> None:
     """Pack and rehearse for every cell, before the first of them spends anything."""
     terms = {(c.steps.embed.ledger, c.steps.embed.unit or "image", c.steps.embed.adjacency) for c in chains}
     if len(terms) > len({ledger for ledger, _, _ in terms}):
-        raise UserError("A ledger counts with one unit and one adjacency, and these cells have several. Sweep them apart.")
+        raise UserError(
+            "A ledger counts with one unit and one adjacency, and these cells have several. Sweep them apart."
+        )
     packed, rehearsed = {}, set()
     for chain in chains:
         steps = chain.steps
@@ -92,7 +100,13 @@ def _prepare(chains: Sequence[Chain]) -> None:
             raise UserError("A sweep scores every run, and there are no test images. Give --test, or test_fraction.")
         # Other values of these numbers have passed their checks, and run the same code.
         fit = replace(steps.fit, steps=None, lr=None, kappa=None, alpha=None, seed=0)
-        kind = (steps.pack, replace(steps.embed, epsilon=1, seed=0), fit, replace(steps.sample, seed=0), replace(steps.evaluate, seed=0))
+        kind = (
+            steps.pack,
+            replace(steps.embed, epsilon=1, seed=0),
+            fit,
+            replace(steps.sample, seed=0),
+            replace(steps.evaluate, seed=0),
+        )
         if kind not in rehearsed and not chain.ranks.main(chain.place(SCORES).exists):
             rehearsed.add(kind)
             chain.rehearse(shards, real)

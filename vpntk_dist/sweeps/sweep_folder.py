@@ -10,9 +10,9 @@ from vpntk_dist.common.options import Options
 from vpntk_dist.common.storage import Json, digest, read_json, write_json
 from vpntk_dist.embedding.presets import load_preset
 from vpntk_dist.synthesis.fit import check_fit
+from vpntk_dist.synthesis.prompts import load_prompt
 from vpntk_dist.workflows.chain import MODEL, RELEASE, SCORES, SHARDS, STATE, SYNTHETIC, TEST
 from vpntk_dist.workflows.inputs import Inputs, absolute, is_packed
-from vpntk_dist.synthesis.prompts import load_prompt
 
 RECORD, KIND = "sweep.json", "sweep record"
 _STEP_OF = {SHARDS: "pack", RELEASE: "embed", MODEL: "fit", SYNTHETIC: "sample", SCORES: "evaluate"}
@@ -53,7 +53,9 @@ class SweepFolder:
         if made not in _PUBLIC:
             return self._path(made, self.keys[made])
         numbers = self._read().get(made, [])
-        return self._path(made, str((numbers.index(self.keys[made]) if self.keys[made] in numbers else len(numbers)) + 1))
+        return self._path(
+            made, str((numbers.index(self.keys[made]) if self.keys[made] in numbers else len(numbers)) + 1)
+        )
 
     def is_due(self, made: str, options: Json) -> bool:
         place, record = self.place(made), self._read()

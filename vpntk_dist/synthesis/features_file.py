@@ -19,7 +19,7 @@ MAPPING = (
     "preprocess as the release says, resize bilinearly to extractor.side, subtract extractor.mean and divide by "
     "extractor.std, take the extractor's pooled features, normalise, subtract centre, normalise"
 )
-_README = '''# Synthetic feature vectors
+_README = """# Synthetic feature vectors
 
 `features.safetensors` holds `features` and `labels`. A classifier that is trained on them applies to real images that
 were taken into the same space. This function does that, and needs no vpntk. If `features.json` names the extractor as
@@ -58,7 +58,7 @@ def features_of(paths, description="features.json", weights=None):
 {pooling}
     return F.normalize(F.normalize(pooled, dim=1) - torch.tensor(about["centre"]), dim=1)
 ```
-'''
+"""
 _POOLING = {
     "timm": """\
         import timm
@@ -110,7 +110,12 @@ def describe_extractor(extractor: Extractor, release: Json) -> Json:
 
 
 def write_features(
-    folder: Path, chunks: Iterable[tuple[Tensor, Tensor]], count: int, centre: Tensor, release: Json, extractor: Json | None
+    folder: Path,
+    chunks: Iterable[tuple[Tensor, Tensor]],
+    count: int,
+    centre: Tensor,
+    release: Json,
+    extractor: Json | None,
 ) -> None:
     """Write (features, labels) as they come. The safetensors library would want them all in memory."""
     split, width = 8 * count, len(centre)
@@ -128,6 +133,8 @@ def write_features(
                 file.write(rows.contiguous().numpy().tobytes())
             done += len(labels)
     description = {"classes": release["classes"], "count": count, "mapping": MAPPING, "extractor": extractor}
-    write_json(folder / DESCRIPTION, "feature set", description | {"release": release, "centre": centre.tolist()}, [TENSORS])
+    write_json(
+        folder / DESCRIPTION, "feature set", description | {"release": release, "centre": centre.tolist()}, [TENSORS]
+    )
     if extractor is not None:
         write_bytes(folder / "README.md", _README.replace("{pooling}", _POOLING[extractor["library"]]).encode())

@@ -1,15 +1,8 @@
 """`fit`: from a release to a trained prompt. It never sees the shards, and spends no privacy."""
 
-from collections.abc import Sequence
-from vpntk_dist.common.storage import Json
-from vpntk_dist.privacy.public_images import packings_behind, require_public
-from vpntk_dist.synthesis.generators import paths_read
-from vpntk_dist.synthesis.features_file import describe_extractor
-from vpntk_dist.embedding.views.module_ntk import name_network
-from vpntk_dist.common.tensors import checksum
-import hashlib
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -20,14 +13,18 @@ from vpntk_dist.api.fit import FitOptions, FitResult, FitSettings
 from vpntk_dist.common import seeds
 from vpntk_dist.common.errors import SharedError, UserError
 from vpntk_dist.common.ranks import Ranks
-from vpntk_dist.common.storage import digest, require_new
-from vpntk_dist.common.tensors import under
+from vpntk_dist.common.storage import Json, digest, require_new
+from vpntk_dist.common.tensors import checksum, under
 from vpntk_dist.embedding.feature_map import Compute, FeatureMap
 from vpntk_dist.embedding.presets import load_preset
 from vpntk_dist.embedding.release import Release
+from vpntk_dist.embedding.views.module_ntk import name_network
+from vpntk_dist.privacy.public_images import packings_behind, require_public
 from vpntk_dist.synthesis.checkpoint import Checkpoint
 from vpntk_dist.synthesis.deepspeed_engine import DeepSpeedEngine, read_config
 from vpntk_dist.synthesis.engine import DdpEngine, Engine
+from vpntk_dist.synthesis.features_file import describe_extractor
+from vpntk_dist.synthesis.generators import paths_read
 from vpntk_dist.synthesis.graphed import fastest_step
 from vpntk_dist.synthesis.model import Model
 from vpntk_dist.synthesis.prompts import Context, Prompt, load_prompt

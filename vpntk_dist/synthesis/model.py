@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vpntk_dist.common.errors import UserError
-from vpntk_dist.common.storage import Json, new_folder, read_json, write_bytes, write_json
+from vpntk_dist.common.storage import Json, new_folder, read_json, write_json
 from vpntk_dist.common.tensors import read_tensors, write_tensors
 from vpntk_dist.embedding.release import parse_description
 from vpntk_dist.privacy.statement import write_statement
@@ -23,8 +23,12 @@ class Model:
     def save(self, out: Path) -> None:
         with new_folder(out) as folder:
             write_tensors(folder / TENSORS, self.prompt.state_dict())
-            write_json(folder / DESCRIPTION, "model", {"config": self.prompt.config, **self.description}, covers=[TENSORS])
-            write_statement(folder, self.description["release"], "model", self.description.get("holds_public_images", False))
+            write_json(
+                folder / DESCRIPTION, "model", {"config": self.prompt.config, **self.description}, covers=[TENSORS]
+            )
+            write_statement(
+                folder, self.description["release"], "model", self.description.get("holds_public_images", False)
+            )
 
     @staticmethod
     def load(folder: str | Path) -> "Model":

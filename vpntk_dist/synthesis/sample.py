@@ -2,13 +2,8 @@
 
 import logging
 import shutil
-from itertools import chain
-from vpntk_dist.common.storage import Json
-from vpntk_dist.embedding.compute import Compute
-from vpntk_dist.embedding.feature_map import FeatureMap
-from vpntk_dist.embedding.recipe import Recipe
-from vpntk_dist.synthesis.features_file import describe_extractor, write_features
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -21,11 +16,14 @@ from vpntk_dist.api.sample import SampleResult, SampleSettings
 from vpntk_dist.common import seeds
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.ranks import Ranks
-from vpntk_dist.common.storage import new_folder, require_new, write_bytes, write_json
+from vpntk_dist.common.storage import Json, new_folder, require_new, write_json
+from vpntk_dist.embedding.compute import Compute
+from vpntk_dist.embedding.feature_map import FeatureMap
+from vpntk_dist.embedding.recipe import Recipe
 from vpntk_dist.embedding.release import parse_description
 from vpntk_dist.privacy.statement import write_statement
 from vpntk_dist.synthesis.draws import CHUNK, noise_rows
-from vpntk_dist.synthesis.features_file import FeatureSet
+from vpntk_dist.synthesis.features_file import describe_extractor, write_features
 from vpntk_dist.synthesis.model import Model
 from vpntk_dist.synthesis.prompts import FeaturePrompt, Prompt
 from vpntk_shards import write_folders, write_shards
@@ -96,7 +94,9 @@ def spread_labels(proportions: Tensor, count: int, *key: object) -> Tensor:
     return labels[torch.randperm(count, generator=torch.Generator().manual_seed(seeds.derive("labels", *key)))]
 
 
-def generate(prompt: Prompt, proportions: Tensor, count: int, seed: int, ranks: Ranks) -> Iterator[tuple[Tensor, Tensor]]:
+def generate(
+    prompt: Prompt, proportions: Tensor, count: int, seed: int, ranks: Ranks
+) -> Iterator[tuple[Tensor, Tensor]]:
     """The samples and their labels in order, on the CPU: features [n, d], or uint8 images [n, size, size, 1 or 3].
 
     Ranks take turns.
@@ -144,7 +144,9 @@ def _write(model: Model, chunks: Iterator[tuple[Tensor, Tensor]], count: int, ou
                 write_shards(images(), folder, classes, extra={"release": release}, grey=recipe.channels == 1)
             else:
                 write_folders(images(), folder, classes)
-                write_json(folder / FOLDERS, "synthetic folders", {"classes": classes, "count": count, "release": release})
+                write_json(
+                    folder / FOLDERS, "synthetic folders", {"classes": classes, "count": count, "release": release}
+                )
             sheet(shown, release["size"]).save(folder / PREVIEW)
         write_statement(folder, release, model.prompt.output, _holds_public_images(model))
 
@@ -160,7 +162,9 @@ def _extractor(model: Model, recipe: Recipe) -> Json | None:
     if "extractor" in model.description:
         return model.description["extractor"]
     try:
-        return describe_extractor(FeatureMap(recipe, 1, Compute(torch.device("cpu"))).extractor, model.description["release"])
+        return describe_extractor(
+            FeatureMap(recipe, 1, Compute(torch.device("cpu"))).extractor, model.description["release"]
+        )
     except UserError:
         logger.warning("The extractor is not at hand, so features.json lacks its mean and deviation. Fit again.")
         return None

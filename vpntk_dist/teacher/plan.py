@@ -87,7 +87,8 @@ def head_rounds(setup: Setup, share: float, parts: Sequence[Part]) -> Rounds:
         ViewSpec(step_name(step), "residual", each, ROWS, options={"step": step}) for step in range(schedule.steps)
     ]
     last = ViewSpec(CONFUSION, "confusion", share * CONFUSION_SHARE, ROWS, options={"classes": setup.classes})
-    return [[rows, steps[0]], *([view] for view in (*steps[1:], last))]
+    later: Rounds = [[view] for view in (*steps[1:], last)]
+    return [[rows, steps[0]], *later]
 
 
 def step_name(step: int) -> str:

@@ -121,7 +121,8 @@ def _morlets() -> Tensor:
     y, x = torch.meshgrid(torch.arange(-2, 3), torch.arange(-2, 3), indexing="ij")
     angles = (torch.arange(ANGLES) * math.pi / ANGLES)[:, None, None]
     across, along = x * angles.cos() + y * angles.sin(), y * angles.cos() - x * angles.sin()
-    window = F.normalize((-(across.square() + (0.6 * along).square()) / (2 * 0.85**2)).exp(), p=1, dim=(1, 2))
+    window = (-(across.square() + (0.6 * along).square()) / (2 * 0.85**2)).exp()
+    window = window / window.sum((1, 2), keepdim=True)
     phase = 0.75 * math.pi * across
     real = window * (phase.cos() - (window * phase.cos()).sum((1, 2), keepdim=True))
     return torch.cat([real, window * phase.sin()])[:, None]

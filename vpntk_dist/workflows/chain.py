@@ -76,9 +76,13 @@ class Chain:
             packings = [{"shards": str(place)} for place in (shards, real) if place is not None]
             ranks.main(lambda: check_generator(steps.fit, packings, [*self.inputs.private(), self.folder.private]))
         if not ranks.main(self.place(RELEASE).exists):
-            scratch = tempfile.TemporaryDirectory(prefix=".rehearsal-", dir=self.folder.private) if ranks.is_main else None
+            scratch = (
+                tempfile.TemporaryDirectory(prefix=".rehearsal-", dir=self.folder.private) if ranks.is_main else None
+            )
             try:
-                rehearse_steps(shards, steps, Path(ranks.main(lambda: scratch and scratch.name) or ""), real is not None, ranks)
+                rehearse_steps(
+                    shards, steps, Path(ranks.main(lambda: scratch and scratch.name) or ""), real is not None, ranks
+                )
             finally:
                 if scratch:
                     scratch.cleanup()
@@ -112,7 +116,9 @@ class Chain:
             )
             options = replace(options, ledger=found.path)
         result = embed(shards, release, **options.keywords())
-        logger.info("The total in %s is now ε = %.4g at δ = %g.", result.ledger, result.epsilon_spent, result.ledger_delta)
+        logger.info(
+            "The total in %s is now ε = %.4g at δ = %g.", result.ledger, result.epsilon_spent, result.ledger_delta
+        )
 
     def _packed(self, images: str | Path, made: str, options: PackOptions, **more: Any) -> str | Path:
         if is_packed(images):

@@ -1,7 +1,5 @@
 """`demo`: every step on scikit-learn's bundled digits, with no download."""
 
-from vpntk_dist.privacy.register import public_data
-from vpntk_dist.workflows.output_folder import claimed
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +10,9 @@ from vpntk_dist.api.demo import DemoSettings
 from vpntk_dist.api.run import RunResult
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.storage import new_folder
+from vpntk_dist.privacy.register import public_data
 from vpntk_dist.workflows import run_folder
+from vpntk_dist.workflows.output_folder import claimed
 from vpntk_dist.workflows.run import run
 from vpntk_shards import write_folders
 
@@ -36,7 +36,17 @@ def demo(settings: DemoSettings) -> RunResult:
     with claimed(out, Path(run_folder.RECORD).name, run_folder.KIND, run_folder.EMPTY, ranks):
         ranks.main(write_source)
     with public_data():
-        return run(source, out, epsilon=EPSILON, count=5000, classes=CLASSES, test_fraction=0.2, size=16, extractor="none", fidelity=0)
+        return run(
+            source,
+            out,
+            epsilon=EPSILON,
+            count=5000,
+            classes=CLASSES,
+            test_fraction=0.2,
+            size=16,
+            extractor="none",
+            fidelity=0,
+        )
 
 
 def write_digits(folder: Path) -> None:

@@ -82,16 +82,20 @@ def write_sweep_readme(public: Path) -> Json:
     """State what all the releases in a folder cost together, and return it."""
     guarantees = {folder.name: _guarantee(folder) for folder in sorted(public.glob("release-*"))}
     total = total_of(list(guarantees.values()))
-    rows = "".join(f"| `{name}` | {g.epsilon:g} | {g.delta:g} | {g.unit} | {g.adjacency} |\n" for name, g in guarantees.items())
+    rows = "".join(
+        f"| `{name}` | {g.epsilon:g} | {g.delta:g} | {g.unit} | {g.adjacency} |\n" for name, g in guarantees.items()
+    )
     text = f"""# Differentially private releases from a sweep
 
-These releases may all come from the same private images, so their costs add up. **Together, the {len(guarantees)} here amount to
-ε = {total["epsilon"]:.4g} at δ = {total["delta"]:g}.** Each one's `PRIVACY.md` states its own part.
+These releases may all come from the same private images, so their costs add up.
+**Together, the {len(guarantees)} here amount to ε = {total["epsilon"]:.4g} at δ = {total["delta"]:g}.**
+Each one's `PRIVACY.md` states its own part.
 
 | release | ε | δ | unit | adjacency |
 |---|---|---|---|---|
 {rows}
-The models were fitted to these releases, and cost nothing more. `vpntk sample MODEL --out DIR --count N` draws from one.
+The models were fitted to these releases, and cost nothing more.
+`vpntk sample MODEL --out DIR --count N` draws from one.
 
 {_LIMITS}"""
     write_bytes(public / "README.md", text.encode())

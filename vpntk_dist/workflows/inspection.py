@@ -1,17 +1,16 @@
 """`inspect` and `budget`. They read JSON only, so they answer without loading torch."""
 
 from contextlib import suppress
-from vpntk_dist.common.storage import FORMAT_VERSION
-from vpntk_dist.privacy import register
-from vpntk_dist.privacy.statement import stated_guarantee
 from pathlib import Path
 
 from vpntk_dist.api import command
 from vpntk_dist.api.budget import BudgetResult, BudgetSettings
 from vpntk_dist.api.inspect import Description, InspectSettings
 from vpntk_dist.common.errors import UserError
-from vpntk_dist.common.storage import Json, read_json
+from vpntk_dist.common.storage import FORMAT_VERSION, Json, read_json
+from vpntk_dist.privacy import register
 from vpntk_dist.privacy.ledger import Ledger
+from vpntk_dist.privacy.statement import stated_guarantee
 from vpntk_dist.workflows import run_folder
 from vpntk_shards import open_shards
 

@@ -32,7 +32,7 @@ def claimed(out: Path, record: str, kind: str, empty: Json, ranks: Ranks) -> Ite
             ranks.main(start_record)
             yield
         except BaseException:
-            if ranks.is_main and {path for path in out.rglob("*")} <= {private, lock, private / record}:
+            if ranks.is_main and set(out.rglob("*")) <= {private, lock, private / record}:
                 with suppress(OSError):
                     for file in private.iterdir():
                         file.unlink()

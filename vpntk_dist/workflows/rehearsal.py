@@ -1,9 +1,6 @@
 """Trying the steps after `embed` on a made-up release, so that none of them fails on its settings after the charge."""
 
-from vpntk_dist.common.quiet import quiet
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +9,7 @@ import torch
 from vpntk_dist.api._steps import NO_EXTRACTOR, Steps
 from vpntk_dist.api.evaluate import FROM_SCRATCH
 from vpntk_dist.common.errors import UserError
+from vpntk_dist.common.quiet import quiet
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.embedding.compute import Compute
 from vpntk_dist.embedding.embed import plan_release
@@ -56,7 +54,9 @@ def rehearse_steps(shards: str | Path, steps: Steps, scratch: Path, scored: bool
 
     with quiet():
         ranks.main(made_up)
-        brief = replace(steps.fit, steps=min(1, steps.fit.steps if steps.fit.steps is not None else 1), bank=2, cache=None)
+        brief = replace(
+            steps.fit, steps=min(1, steps.fit.steps if steps.fit.steps is not None else 1), bank=2, cache=None
+        )
         fit(scratch / "release", scratch / "model", **brief.keywords())
         made = sample(scratch / "model", scratch / "synthetic", **replace(steps.sample, count=_SAMPLES).keywords())
     ranks.main(lambda: require_room(scratch / "model", scratch, steps.sample.count))

@@ -56,4 +56,6 @@ def _run(chain: Chain, out: Path) -> RunResult:
     scores = ranks.main(lambda: read_json(chain.place(SCORES), "score file", ["synthetic", "real"]))
     report = out / "private" / "report.html"
     ranks.main(lambda: write_report(report, model, synthetic, scores))
-    return RunResult(scores["synthetic"], real_accuracy=scores["real"]["accuracy"], public=str(public), report=str(report))
+    return RunResult(
+        scores["synthetic"], real_accuracy=scores["real"]["accuracy"], public=str(public), report=str(report)
+    )

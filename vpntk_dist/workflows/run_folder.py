@@ -75,10 +75,15 @@ class RunFolder:
             if name == "state" or (name == "source" and "state" in before):
                 continue
             if (was := before[name] if name in before else _default(name)) != value and not _same_path(was, value):
-                return f"was made with another value of {name.replace('_', '-')} ({'the default' if was is None else repr(was)})"
-        if made == "model" and _identity(self._description("model")["release"]) != _identity(self._description("release")):
-            return "was fitted to another release"
-        if "state" in options and (before["state"] != options["state"] if "state" in before else self._is_older(made, options)):
+                shown = "the default" if was is None else repr(was)
+                return f"was made with another value of {name.replace('_', '-')} ({shown})"
+        if made == "model":
+            fitted_to, present = self._description("model")["release"], self._description("release")
+            if _identity(fitted_to) != _identity(present):
+                return "was fitted to another release"
+        if "state" not in options:
+            return None
+        if before["state"] != options["state"] if "state" in before else self._is_older(made, options):
             return "was made before the images, their labels or their persons changed"
         return None
 
@@ -90,7 +95,9 @@ class RunFolder:
         named = [Path(options[name]) for name in ("source", "labels", "persons") if options.get(name)]
         files = (file for path in named if path.exists() for file in ([path] if path.is_file() else path.rglob("*")))
         own = [] if named[0].is_relative_to(self.out.resolve()) else [self.out.resolve()]
-        return any(file.is_file() and file.stat().st_mtime > packed for file in files if not any(map(file.is_relative_to, own)))
+        return any(
+            file.is_file() and file.stat().st_mtime > packed for file in files if not any(map(file.is_relative_to, own))
+        )
 
     def _has_spent(self, made: str) -> bool:
         return (self.place(made) / "ledger.json").exists() or any(self.place(made).glob(".partial-*"))

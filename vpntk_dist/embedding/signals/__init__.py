@@ -39,7 +39,9 @@ def find_signal(name: str, declared: Iterable[SignalSpec]) -> SignalSpec | None:
     """How a signal is computed. None for the pixels and the extractor's output."""
     if name == PIXELS or reads_extractor(name):
         return None
-    return next((spec for spec in declared if spec.name == name), None) or SignalSpec(name, name, load_signal(name).needs)
+    return next((spec for spec in declared if spec.name == name), None) or SignalSpec(
+        name, name, load_signal(name).needs
+    )
 
 
 def ancestry(names: Iterable[str], declared: Iterable[SignalSpec]) -> list[str]:

@@ -1,8 +1,5 @@
 """Maps from a sample to a vector of norm at most 1, summed by class. Each module's `PLUGIN` is a `View`."""
 
-from vpntk_dist.embedding.release import Release
-from vpntk_dist.common.tensors import Tensors
-from vpntk_dist.privacy.calibration import SENSITIVITY
 import math
 from dataclasses import dataclass
 
@@ -10,7 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from vpntk_dist.common.tensors import Tensors
 from vpntk_dist.embedding.recipe import ViewSpec
+from vpntk_dist.embedding.release import Release
+from vpntk_dist.privacy.calibration import SENSITIVITY
 
 
 @dataclass(frozen=True)

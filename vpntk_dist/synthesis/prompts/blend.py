@@ -69,7 +69,8 @@ class Blend(Prompt):
         release = context.release
         (means, noise), proportions = release.mean(TRAITS_CENTRE), release.proportions()
         target = shrink_classes(means, noise, proportions) * proportions[:, None]
-        weight = len(proportions) / (release.recipe.view(TRAITS_CENTRE).radius ** -2 + float(noise.square().mean()))
+        radius = release.recipe.view(TRAITS_CENTRE).radius or 1.0
+        weight = len(proportions) / (radius**-2 + float(noise.square().mean()))
         return Objective({TRAITS_CENTRE: target}, {TRAITS_CENTRE: weight}, context.settings.loss)
 
     def use_autoencoder(self, name: str, device: torch.device) -> None:

@@ -87,7 +87,9 @@ class Painter(Prompt):
         release = context.release
         require_views(release, "painter", "style_centre", "style_mean", "style_outer", "spectrum", "coarse_mean")
         bank = context.settings.bank if context.generator else 0
-        prompt = cls({"classes": len(release.classes), "size": release.recipe.size, "bank": bank, "design": asdict(Design())})
+        prompt = cls(
+            {"classes": len(release.classes), "size": release.recipe.size, "bank": bank, "design": asdict(Design())}
+        )
         spectrum = prompt.style.spectrum
         prompt.style_mean, prompt.style_root = style_gaussian(release)
         means = shrink_spectra(*release.mean("spectrum"), release.proportions()).float()
