@@ -56,13 +56,13 @@ def test_a_checkpoint_moves_between_engines_and_rank_counts(first, then, release
         ({"optimizer": {"type": "Adam"}}, "optimizer"),
     ],
 )
-def test_configurations_that_would_change_the_result_are_refused(config, message, tmp_path):
+def test_configurations_that_would_change_the_result_are_refused(config, message, release_of, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(UserError, match=message):
-        fit("release", tmp_path / "model", engine="deepspeed", deepspeed_config=tmp_path / "config.json")
+        fit(release_of("paper"), tmp_path / "model", engine="deepspeed", deepspeed_config=tmp_path / "config.json")
 
 
-def test_the_missing_extra_is_named(tmp_path, monkeypatch):
+def test_the_missing_extra_is_named(release_of, tmp_path, monkeypatch):
     monkeypatch.setattr(deepspeed_engine, "find_spec", lambda name: None)
     with pytest.raises(UserError, match=r"vpntk\[deepspeed\]"):
-        fit("release", tmp_path / "model", engine="deepspeed")
+        fit(release_of("paper"), tmp_path / "model", engine="deepspeed")

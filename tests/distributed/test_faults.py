@@ -4,9 +4,10 @@ import torch
 from distributed.workers import command, finish, killed, on_ranks, start
 from support import SMALL, charges, exact_sums, flat, make_shards, weights_of
 from vpntk_dist import embed, fit
+from vpntk_dist.embedding import decoding
 from vpntk_dist.embedding.release import Release
-from vpntk_shards import ShardSet
 
+DECODE = "vpntk_dist.embedding.decoding._decode"
 JOB = "vpntk_dist.embedding.job"
 
 
@@ -37,11 +38,11 @@ def test_a_killed_rank_leaves_no_release_and_the_rerun_a_whole_one(rank, place, 
 
 def test_a_resumed_pass_reads_only_what_is_left(tmp_path, monkeypatch):
     shards, out = make_shards(tmp_path / "shards", shard_size=10), tmp_path / "release"
-    on_ranks(1, killed, 0, "vpntk_shards:ShardSet.read", 5, embed, shards, out, epsilon=1, precision="fp32", **SMALL)
+    on_ranks(1, killed, 0, DECODE, 5, embed, shards, out, epsilon=1, precision="fp32", workers=0, **SMALL)
     (partial,) = shards.glob(".partial*")
     assert partial.stat().st_mode & 0o777 == 0o700
-    blocks, read = [], ShardSet.read
-    monkeypatch.setattr(ShardSet, "read", lambda self, block: blocks.append(block) or read(self, block))
+    blocks, decode = [], decoding._decode
+    monkeypatch.setattr(decoding, "_decode", lambda *given: blocks.append(given[1]) or decode(*given))
     embed(shards, out, epsilon=1, precision="fp32", workers=0, **SMALL)
     assert blocks == [4, 5] and not partial.exists()
 

@@ -127,11 +127,13 @@ def test_rule_6_only_noisy_values_leave(tmp_path, extractor):
         for file in out.glob("*/*"):
             assert b"secret-one" not in file.read_bytes() and str(tmp_path.parent).encode() not in file.read_bytes()
         public.append({file.name: file.read_bytes() for file in (out / "release").iterdir()})
-        assert all(sums[-1].any() for sums in Release.load(out / "release").sums.values())  # The empty class too.
-    for files in public:  # The release's random name, and the checksums that follow from it and from the noise.
+        release = Release.load(out / "release")
+        assert all(sums[-1].any() for sums in release.sums.values())  # The empty class too.
+        assert json.loads(public[-1]["release.json"])["teacher_recall"] == release.describe()["teacher_recall"]
+    for files in public:  # The release's random name, and what follows from it and from the noisy sums.
         description = json.loads(files["release.json"])
         files["PRIVACY.md"] = files["PRIVACY.md"].replace(description["record"].pop("id").encode(), b"")
-        files["release.json"] = description | {"checksums": None}
+        files["release.json"] = description | {"checksums": None, "teacher_recall": None}
     assert [name for name in public[0] if public[0][name] != public[1][name]] == ["release.safetensors"]
     assert len(public[0]["release.safetensors"]) == len(public[1]["release.safetensors"])
 

@@ -118,8 +118,12 @@ class Steered(Prompt):
 
     def forward(self, labels: Tensor, noise: Tensor) -> Tensor:
         """While training, it gives the images as they are before the teacher steers them."""
+        with torch.autocast(noise.device.type, enabled=False):  # Whitened spectra span too many digits for bf16.
+            return self._draw(labels, noise.float())
+
+    def _draw(self, labels: Tensor, noise: Tensor) -> Tensor:
         latent, shapes, site, grain = noise.split(self.sizes, 1)
-        sites = (torch.special.ndtr(site.float()) > self.shares[labels, :-1]).sum(1)
+        sites = (torch.special.ndtr(site) > self.shares[labels, :-1]).sum(1)
         picture = F.normalize((self._layouts(labels, shapes) - self.whitening[0]) * self.whitening[1], dim=1)
         if not self.training and self.design.reach:
             latent = latent + self._step(labels, sites, picture, latent)
@@ -136,7 +140,7 @@ class Steered(Prompt):
             spectra = canvas.spectrum.transform(leaves.leaves(noise, canvas.channels, canvas.side))
             return F.normalize(spectra.flatten(1) * canvas.emphasis, dim=1)
         count = self.favourites.shape[1]
-        places = (torch.special.ndtr(noise[:, 0].float()) * count).long().clamp_max(count - 1)
+        places = (torch.special.ndtr(noise[:, 0]) * count).long().clamp_max(count - 1)
         images = self.bank[self.favourites[labels, places].long()] / 255
         return canvas.layout(torch.where(noise[:, 1, None, None, None] > 0, images, images.flip(3)))
 
