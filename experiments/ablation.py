@@ -19,33 +19,36 @@ VARIANTS: dict[str, dict[str, float]] = {
     "defaults": {},
     "no teacher": {"reach": 0},
     "no leaves": {"grain": 30},
+    "no flattening": {"diffusion": 0},
     "no warp": {"warp": 0},
     "leading directions only": {"rest": 0},
 }
 
 
-def accuracy(folder: Path, variant: str, count: int) -> float:
+def scores(folder: Path, variant: str, count: int, fidelity: int) -> dict[str, object]:
     model, synthetic = folder / variant / "model", folder / variant / "synthetic"
     with patch.object(steered, "DESIGN", replace(steered.DESIGN, **VARIANTS[variant])):
         vpntk.fit(folder / "release", model)
     vpntk.sample(model, synthetic, count=count)
-    return float(vpntk.evaluate(synthetic, test=folder / "validation", fidelity=0)["accuracy"])
+    result = vpntk.evaluate(synthetic, test=folder / "validation", fidelity=fidelity)
+    return {"accuracy": result.accuracy, "fidelity": result.fidelity}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("source", help="a CelebA root, or training images in class folders")
+    parser.add_argument("source", help="anything that pack reads")
     parser.add_argument("--task", help="for CelebA")
     parser.add_argument("--count", type=int, default=20_000, help="synthetic images for each variant")
+    parser.add_argument("--fidelity", type=int, default=0, help="images to compare in DINOv2's space")
+    parser.add_argument("--grey", action="store_true")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, public_data():
         folder = Path(scratch)
-        vpntk.pack(
-            options.source, folder / "shards", task=options.task, test_fraction=0.2, test_out=folder / "validation"
-        )
+        held_out = {"test_fraction": 0.2, "test_out": folder / "validation"}
+        vpntk.pack(options.source, folder / "shards", task=options.task, grey=options.grey, **held_out)
         vpntk.embed(folder / "shards", folder / "release", epsilon=1, size=32, unit="image", classes_are_public=True)
         for variant in VARIANTS:
-            print(json.dumps({variant: accuracy(folder, variant, options.count)}, ensure_ascii=False), flush=True)
+            print(json.dumps({variant: scores(folder, variant, options.count, options.fidelity)}), flush=True)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from vpntk_dist.appearance.estimates import Estimates
 from vpntk_dist.embedding.feature_map import Compute, signal_names
 from vpntk_dist.embedding.release import Release
 from vpntk_dist.privacy.register import public_data
+from vpntk_dist.synthesis.fields import flattened
 from vpntk_dist.synthesis.fit import open_feature_map
 from vpntk_dist.synthesis.model import Model
 from vpntk_dist.synthesis.prompts import steered
@@ -107,6 +108,13 @@ def test_painted_images_have_the_traits_asked_for(channels):
     grain = torch.randn(8, 64 * 64, generator=generator)
     weak, strong = (canvas.traits(canvas.finish(small, wanted + step, grain))[:, -1] for step in (0, 6))
     assert (strong - weak).min() > 0.5
+
+
+def test_flattening_removes_ripples_and_keeps_an_edge():
+    edge = (torch.arange(SIDE) - 7.5).sign().expand(2, 1, SIDE, SIDE)
+    rippled = edge + 0.05 * torch.randn(edge.shape, generator=torch.Generator().manual_seed(0))
+    kept, flat = flattened(rippled, torch.tensor([0.0, 1.0]), 0.25, 8)
+    assert torch.equal(kept, rippled[0]) and (flat - edge[1]).std() < 0.02
 
 
 def test_views_with_a_gain_move_no_further_than_a_unit_vector_can(folder):

@@ -1,12 +1,14 @@
 """An image as a layout and some traits, and back. Releases name these signals, so the constants are a stored format."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vpntk_dist.embedding.extractors import resize
 from vpntk_dist.embedding.spectrum import LEAST_SIDE, Spectrum
-from vpntk_dist.embedding.style import Style
+from vpntk_dist.embedding.style import Style, Traits
 
 #: Layouts have at most the first side. Up to the second, finer detail is described by its amplitude alone.
 SIDE, DETAIL_SIDE = 32, 64
@@ -54,6 +56,10 @@ class Canvas(nn.Module):
         ratio = _amplitude(large - _enlarged(small, large.shape[-1])) / _amplitude(_finest(small))
         return torch.cat([style, (ratio.flatten(1).log() - _DETAIL) / _DETAIL_SPREAD], 1)
 
+    def sparsity(self, traits: Tensor) -> Tensor:
+        """[n]: the logarithm of the detail's kurtosis over a Gaussian's. It is high where a few edges part flat areas."""
+        return self._styled(traits).log_kurtosis[:, 0] - math.log(3)
+
     def spectra(self, images: Tensor) -> Tensor:
         return self.spectrum.from_images(images.to(self.emphasis.dtype).expand(-1, 3, -1, -1))
 
@@ -64,13 +70,10 @@ class Canvas(nn.Module):
 
     def paint(self, maps: Tensor, traits: Tensor) -> Tensor:
         """Images [n, channels, side, side] in [0, 1] that are laid out like `maps` and have these traits."""
-        style = traits.new_zeros(len(traits), len(self.style.usual)).index_copy(
-            1, self.live, traits[:, : len(self.live)]
-        )
-        spectra = self.spectrum.transform(maps / _amplitude(maps[:, :1]))
+        spectra, style = self.spectrum.transform(maps / _amplitude(maps[:, :1])), self._styled(traits)
         if self.channels == 3:
-            return self.spectrum.to_images(self.style.impose(spectra, self.style.traits(style))).clamp(0, 1)
-        brightness = self.style.impose_brightness(spectra, self.style.traits(style))
+            return self.spectrum.to_images(self.style.impose(spectra, style)).clamp(0, 1)
+        brightness = self.style.impose_brightness(spectra, style)
         return (self.spectrum.invert(brightness) * 3**-0.5 + 0.5).clamp(0, 1)
 
     def finish(self, images: Tensor, traits: Tensor, noise: Tensor) -> Tensor:
@@ -83,6 +86,10 @@ class Canvas(nn.Module):
         detail = detail - _enlarged(resize(detail, SIDE), side)
         wanted = (traits[:, -1, None, None, None] * _DETAIL_SPREAD + _DETAIL).clamp_max(1).exp() * _amplitude(finest)
         return _enlarged(_enlarged(images, side) + detail * wanted / _amplitude(detail), self.size).clamp(0, 1)
+
+    def _styled(self, traits: Tensor) -> Traits:
+        blank = traits.new_zeros(len(traits), len(self.style.usual))
+        return self.style.traits(blank.index_copy(1, self.live, traits[:, : len(self.live)]))
 
 
 def _finest(maps: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Smooth fields over an image, from a few numbers."""
+"""Differentiable changes to a picture's maps: smooth fields, warps and diffusion."""
 
 import torch
 import torch.nn.functional as F
@@ -18,3 +18,17 @@ def warped(maps: Tensor, offsets: Tensor) -> Tensor:
     axis = (torch.arange(side, device=maps.device) * 2 + 1) / side - 1
     grid = torch.stack(torch.meshgrid(axis, axis, indexing="xy"), -1) + smooth(offsets, side).permute(0, 2, 3, 1)
     return F.grid_sample(maps, grid, padding_mode="border", align_corners=False)
+
+
+def flattened(maps: Tensor, rates: Tensor, edge: float, steps: int) -> Tensor:
+    """Perona and Malik's diffusion of maps [n, c, s, s], at `rates` [n] in [0, 1].
+
+    Neighbours draw together unless they differ by more than `edge` times the first channel's root mean square.
+    """
+    scale, rates = edge**2 * maps[:, :1].square().mean((2, 3), keepdim=True) + 1e-12, 0.35 * rates[:, None, None, None]
+    for _ in range(steps):
+        for axis, padding in ((2, (0, 0, 1, 1)), (3, (1, 1))):
+            slopes = maps.diff(dim=axis)
+            flow = slopes * (rates / (1 + slopes.square().sum(1, keepdim=True) / scale).square())
+            maps = maps + F.pad(flow, padding).diff(dim=axis)
+    return maps

@@ -1,6 +1,6 @@
 """The prompt of the `images` preset: varied images of each class, which the teacher then steers.
 
-    leaves or public images  →  whitened  →  the class's Gaussian  →  warp  →  the drawn traits are imposed
+    leaves or public images  →  whitened  →  the class's Gaussian  →  warp  →  flattened  →  traits imposed
 
 The teacher moves the noise that goes in, and never the pixels that come out. A step along a logit's gradient in
 standard normal noise multiplies the density by that logit's exponential, so a classifier that learns to tell the
@@ -21,7 +21,7 @@ from vpntk_dist.appearance.gaussians import Gaussians
 from vpntk_dist.common.storage import Json
 from vpntk_dist.embedding.extractors import resize
 from vpntk_dist.synthesis.bank import public_images
-from vpntk_dist.synthesis.fields import smooth, warped
+from vpntk_dist.synthesis.fields import flattened, smooth, warped
 from vpntk_dist.synthesis.objective import Objective
 from vpntk_dist.synthesis.prompts import Context, Prompt, require_views
 from vpntk_dist.synthesis.settings import Settings
@@ -47,6 +47,9 @@ class Design:
     rest: float = 1.0
     #: What that is multiplied by for a whitened picture. At full strength its edges would hide the subject.
     edges: float = 0.45
+    #: Noise is flattened in this many steps, as far as the drawn kurtosis asks. Larger contrasts than `edge` stay.
+    diffusion: int = 8
+    edge: float = 0.25
     #: The lead over the other classes, in logits, that the teacher steers a row to.
     margin: float = 2.0
     #: The furthest that it moves a row's noise, in deviations.
@@ -158,9 +161,9 @@ class Steered(Prompt):
         rest = rest * self.design.rest * (self.design.edges * mix.cos().square() + mix.sin().square())
         maps = self.canvas.maps(main + self.layout * self.canvas.width**-0.5)
         maps = maps + self.canvas.maps(rest) * smooth(gains, self.canvas.side).exp()
-        return self.canvas.paint(
-            warped(maps, self.design.warp * warp.view(-1, 2, WARP_GRID, WARP_GRID)), traits
-        ), traits
+        maps = warped(maps, self.design.warp * warp.view(-1, 2, WARP_GRID, WARP_GRID))
+        rates = (2 * self.canvas.sparsity(traits).clamp_min(0)).tanh()
+        return self.canvas.paint(flattened(maps, rates, self.design.edge, self.design.diffusion), traits), traits
 
     def _step(self, labels: Tensor, sites: Tensor, picture: Tensor, latent: Tensor) -> Tensor:
         """For each row, the shortest step that would give its class the wanted margin over its rivals."""
