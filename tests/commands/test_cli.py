@@ -15,7 +15,7 @@ def test_help_answers_without_torch():
     assert "embed" in done.stdout and " torch" not in done.stderr
 
 
-def test_the_five_stages_and_inspect(vpntk, folders, tmp_path, extractor, monkeypatch):
+def test_the_five_steps_and_inspect(vpntk, folders, tmp_path, extractor, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert vpntk("pack", folders, "--out", "shards", "--test-fraction", 0.3, "--test-out", "test")["test_count"] > 10
     vpntk("embed", "shards", "--out", "release", "--epsilon", 1000, "--classes-are-public", *SMALL)

@@ -36,7 +36,7 @@ def test_both_back_ends_give_the_same_sums(shards, extractor):
     assert (triton - twin).norm() < 1e-3 * twin.norm()
 
 
-def test_images_are_decoded_once_for_two_stages_and_not_at_all_with_a_cache(shards, tmp_path, extractor, monkeypatch):
+def test_images_are_decoded_once_for_two_rounds_and_not_at_all_with_a_cache(shards, tmp_path, extractor, monkeypatch):
     decoded, decode = [], decoding.decode_square
     monkeypatch.setattr(decoding, "decode_square", lambda *image: decoded.append(1) or decode(*image))
     options = {"epsilon": 1, "preset": "features", "size": 8, "extractor": extractor, "workers": 0}
