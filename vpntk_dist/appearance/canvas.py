@@ -57,7 +57,7 @@ class Canvas(nn.Module):
         return torch.cat([style, (ratio.flatten(1).log() - _DETAIL) / _DETAIL_SPREAD], 1)
 
     def sparsity(self, traits: Tensor) -> Tensor:
-        """[n]: the logarithm of the detail's kurtosis over a Gaussian's. It is high where a few edges part flat areas."""
+        """[n]: the logarithm of the detail's kurtosis over a Gaussian's. It is high where edges part flat areas."""
         return self._styled(traits).log_kurtosis[:, 0] - math.log(3)
 
     def spectra(self, images: Tensor) -> Tensor:
