@@ -1,5 +1,6 @@
 """What carries a prompt's gradients across ranks and applies them. This is DDP's; DeepSpeed's has its own module."""
 
+import warnings
 from contextlib import AbstractContextManager, nullcontext
 from typing import Protocol
 
@@ -43,7 +44,9 @@ class DdpEngine:
     def __init__(self, prompt: nn.Module, settings: Settings, ranks: Ranks) -> None:
         self.prompt = prompt
         self.optimizer = make_optimizer(prompt, settings)
-        self.ddp = nn.parallel.DistributedDataParallel(prompt, broadcast_buffers=False) if ranks.size > 1 else None
+        with warnings.catch_warnings():  # Its successor does not exist in torch 2.11.
+            warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated", FutureWarning)
+            self.ddp = nn.parallel.DistributedDataParallel(prompt, broadcast_buffers=False) if ranks.size > 1 else None
 
     def micro_batch(self, last: bool) -> AbstractContextManager[object]:
         return nullcontext() if last or self.ddp is None else self.ddp.no_sync()
