@@ -3,7 +3,7 @@ import torch
 
 from support import make_shards
 from vpntk_dist import embed
-from vpntk_dist.embedding.weights import save_random_extractor
+from vpntk_dist.embedding.weights import find_weights, save_random_extractor
 from vpntk_dist.privacy.register import public_data
 
 torch.set_num_threads(1)
@@ -44,6 +44,7 @@ def release_of(tmp_path_factory, extractor):
     source = make_shards(folder / "shards", 90)
 
     def release(preset):
+        find_weights(extractor)  # Other processes look it up in the cache folder, which some tests change.
         if not (folder / preset).exists():
             with public_data():
                 embed(source, folder / preset, epsilon=1000, preset=preset, size=8, extractor=extractor)

@@ -7,7 +7,8 @@ from support import pictures
 
 
 def test_parts_add_up_to_one_table_and_nothing_is_made_twice(vpntk, tmp_path, monkeypatch):
-    images, labels = map(np.array, zip(*pictures(90, size=8), strict=True))
+    images, labels = map(np.array, zip(*pictures(90, classes=2, size=8), strict=True))
+    images = (images[..., 0] // 4 + 200 * labels[:, None, None]).astype(np.uint8)  # This set is packed as grey.
     arrays = {"train_images": images[:60], "train_labels": labels[:60]}
     np.savez(tmp_path / "pneumoniamnist.npz", **arrays, test_images=images[60:], test_labels=labels[60:])
     words = ["bench", "utility", "--data", tmp_path, "--out", tmp_path / "out", "--sets", "hair,pneumonia"]

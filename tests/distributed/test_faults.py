@@ -4,7 +4,7 @@ import torch
 from distributed.workers import command, finish, killed, on_ranks, start
 from support import SMALL, charges, exact_sums, flat, make_shards, weights_of
 from vpntk_dist import embed, fit
-from vpntk_dist.embedding import decoding
+from vpntk_dist.embedding.reader import Reader
 from vpntk_dist.embedding.release import Release
 
 DECODE = "vpntk_dist.embedding.decoding._decode"
@@ -41,10 +41,10 @@ def test_a_resumed_pass_reads_only_what_is_left(tmp_path, monkeypatch):
     on_ranks(1, killed, 0, DECODE, 5, embed, shards, out, epsilon=1, precision="fp32", workers=0, **SMALL)
     (partial,) = shards.glob(".partial*")
     assert partial.stat().st_mode & 0o777 == 0o700
-    blocks, decode = [], decoding._decode
-    monkeypatch.setattr(decoding, "_decode", lambda *given: blocks.append(given[1]) or decode(*given))
+    rounds, read = [], Reader.read
+    monkeypatch.setattr(Reader, "read", lambda *given: rounds.append(sorted(given[1])) or read(*given))
     embed(shards, out, epsilon=1, precision="fp32", workers=0, **SMALL)
-    assert blocks == [4, 5] and not partial.exists()
+    assert rounds == [[4, 5], [0, 1, 2, 3, 4, 5]] and not partial.exists()
 
 
 @pytest.mark.parametrize(("outputs", "more", "made"), [("abc", [], 3), ("abc", ["--budget", 1.5], 2), ("aa", [], 1)])

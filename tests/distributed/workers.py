@@ -28,7 +28,9 @@ def free_port():
 
 def start(size, work, /, *arguments, **options):
     port = free_port()
-    given = (size, port, os.environ["XDG_STATE_HOME"], work, arguments, options)
+    # The fork server keeps the environment of whichever test started it.
+    homes = {name: os.environ[name] for name in ("XDG_STATE_HOME", "XDG_CACHE_HOME")}
+    given = (size, port, homes, work, arguments, options)
     processes = [CONTEXT.Process(target=_rank, args=(r, *given)) for r in range(size)]
     for process in processes:
         process.start()
@@ -51,11 +53,9 @@ def on_ranks(size, work, /, *arguments, **options):
     return finish(start(size, work, *arguments, **options))
 
 
-def _rank(rank, size, port, state, work, arguments, options):
+def _rank(rank, size, port, homes, work, arguments, options):
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
-    os.environ.update(
-        {name: str(value) for name, value in place.items()}, CUDA_VISIBLE_DEVICES="", XDG_STATE_HOME=state
-    )
+    os.environ.update({name: str(value) for name, value in place.items()}, CUDA_VISIBLE_DEVICES="", **homes)
     multiprocessing.set_start_method("fork", force=True)  # As under torchrun, for the decoding workers.
     private_pass.SAVE_SECONDS = 0
     work(*arguments, **options)
