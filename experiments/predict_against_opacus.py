@@ -2,7 +2,7 @@
 
     python experiments/predict_against_opacus.py TRAIN_SHARDS TEST_SHARDS SIZE EPSILON
 
-Each is timed from the shards to the test labels, and again for its training alone, with the features at hand.
+Each is timed from the shards to the test labels.
 """
 
 import sys
@@ -37,10 +37,7 @@ def main(train: str, test: str, size: int, epsilon: float) -> None:
         terms |= {"cache": folder / "cache", "ledger": folder / "ledger.json"}
         _, whole = timed(embed, train, folder / "release", **terms)
         result, scoring = timed(predict, folder / "release", test, folder / "labels.csv")
-        _, training = timed(embed, train, folder / "again", **terms)
-    print(
-        f"predict: {100 * result.accuracy:.1f}%, {whole + scoring:.1f} CPU s, {training:.1f} for training", flush=True
-    )
+    print(f"predict: {100 * result.accuracy:.1f}%, {whole + scoring:.1f} CPU s", flush=True)
 
     shards = open_shards(train)
     grey, classes = shards.manifest.grey, len(shards.manifest.classes)
@@ -49,7 +46,7 @@ def main(train: str, test: str, size: int, epsilon: float) -> None:
     spends = plan(options.guarantee(), rival.rate, rival.steps, mean=True)
     head, training = timed(lambda: rival.train(Mechanism(rows, spends, options.adjacency, cpu)))
     accuracy = (head(unseen.values).argmax(1) == unseen.labels).float().mean()
-    print(f"Opacus: {100 * accuracy:.1f}%, {reading + training:.1f} CPU s, {training:.1f} for training")
+    print(f"Opacus: {100 * accuracy:.1f}%, {reading + training:.1f} CPU s, of which {reading:.1f} for the features")
 
 
 if __name__ == "__main__":
