@@ -52,6 +52,17 @@ def test_it_learns_the_digits_at_epsilon_10(name):
     assert (guesses == test.labels.numpy()).mean() > 0.25
 
 
+def test_dp_sinkhorn_settles_on_the_data_where_it_smooths_its_gradient():
+    pixels, labels = torch.full((40, 1, 16, 16), 64, dtype=torch.uint8), torch.arange(40) % 2
+    pixels[labels == 1] = 191
+    torch.manual_seed(0)
+    mechanism = Mechanism(
+        rows_for("dp-sinkhorn", pixels, labels, 2), [Spend(1e-3), Spend(1e-3, 1, 300)], "replace", CPU
+    )
+    made = load_rival("dp-sinkhorn").train(mechanism)(labels)
+    assert (made - (pixels / 127.5 - 1)).square().mean() < 0.05
+
+
 @pytest.mark.parametrize("name", rival_names())
 def test_every_step_has_the_noise_that_was_charged_and_no_seed_repeats_it(name, monkeypatch):
     added, add_noise = [], _mechanism.add_noise

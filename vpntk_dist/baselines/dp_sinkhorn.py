@@ -52,7 +52,7 @@ def train(mechanism: Mechanism) -> Callable[[Tensor], Tensor]:
             gradient *= (n / x.shape[1]) ** 0.5 / CLIP
             crossed = mechanism.release(clipped(gradient[:n].view(1, -1)), bound=2).view(n, *generator.shape)
             if generator.shape[-1] >= SMOOTH_FROM:
-                crossed = F.avg_pool2d(crossed, 3, 1, 1)
+                crossed = _smoothed(crossed)
             # The other m never meet a real image, so they need no noise.
             images.backward(
                 torch.cat([crossed.flatten(1), clipped(gradient[n:].view(1, -1)).view_as(x[n:]).float() * DEBIAS])
@@ -62,6 +62,11 @@ def train(mechanism: Mechanism) -> Callable[[Tensor], Tensor]:
             schedule.step()
             bar.update()
     return generator.draw
+
+
+def _smoothed(maps: Tensor) -> Tensor:
+    """A binomial filter. A box of three would reverse the highest frequencies, and training would make them grow."""
+    return F.avg_pool2d(F.avg_pool2d(maps, 2, 1, 1), 2, 1)
 
 
 def _plan(x: Tensor, x_labels: Tensor, y: Tensor, y_labels: Tensor) -> Tensor:
