@@ -83,12 +83,14 @@ class Gaussian(FeaturePrompt):
 def _as_taught(means: Tensor, covariance: Tensor, release: Release) -> Tensor:
     """Class means that keep their places along the teacher's directions, and differ in no other way.
 
-    The best classifier of the samples then reads what the teacher reads, and none of the means' own noise.
+    A classifier of the samples then reads what the teacher reads, and less of the means' own noise. The regression is
+    over all classes together, so classes that lie far apart stay where they are, and the samples cover the real ones.
     """
     slopes = Teacher.from_release(release).slopes().double()
     slopes, overall = slopes[1:] - slopes[0], release.proportions() @ means
-    along = slopes @ covariance
-    return overall + (means - overall) @ slopes.T @ torch.linalg.pinv(along @ slopes.T, hermitian=True) @ along
+    departures = means - overall
+    along = slopes @ (covariance + departures.T * release.proportions() @ departures)
+    return overall + departures @ slopes.T @ torch.linalg.pinv(along @ slopes.T, hermitian=True) @ along
 
 
 PLUGIN = Gaussian
