@@ -1,4 +1,4 @@
-"""Save PneumoniaMNIST as a hospital would export it, for docs/hospital.md: DICOM files and a spreadsheet.
+"""Save PneumoniaMNIST as a hospital would export it, for docs/tutorial/hospital.md: DICOM files and a spreadsheet.
 
     python experiments/pneumonia_as_dicom.py pneumoniamnist.npz export
 

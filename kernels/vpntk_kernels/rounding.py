@@ -1,4 +1,4 @@
-"""What keeps a row's norm within its weight in floating point. `docs/kernels.md` derives the bounds."""
+"""What keeps a row's norm within its weight in floating point. `docs/explanation/kernels.md` derives the bounds."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager

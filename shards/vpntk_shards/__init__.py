@@ -1,6 +1,6 @@
 """Labelled images to WebDataset shards, and each image of them to exactly one reader.
 
-`docs/inputs.md` describes the sources, the limits and the format.
+`docs/reference/inputs.md` describes the sources, the limits and the format.
 """
 
 from .atomic import free_path, new_folder, new_folders, write_file

@@ -30,7 +30,7 @@ def test_each_command_is_one_typed_function_of_its_settings(name, settings):
 
 
 def test_the_page_of_settings_is_current():
-    assert (ROOT / "docs/settings.md").read_text() == reference()
+    assert (ROOT / "docs/reference/settings.md").read_text() == reference()
 
 
 def test_settings_are_frozen_checked_and_spelt_one_way():

@@ -1,4 +1,4 @@
-"""The tables of docs/kernels.md: `PYTHONPATH=tests python -m kernel_tests.figures NAME`."""
+"""The tables of docs/explanation/kernels.md: `PYTHONPATH=tests python -m kernel_tests.figures NAME`."""
 
 import re
 import statistics

@@ -1,4 +1,4 @@
-"""The eight rules of docs/guarantee.md. `break_rules.py` breaks each in turn, to show that its test then fails."""
+"""The rules of docs/explanation/guarantee.md. `break_rules.py` breaks each in turn, to show that its test fails."""
 
 import json
 import math
