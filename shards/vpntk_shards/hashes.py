@@ -2,15 +2,10 @@
 
 import hashlib
 from array import array
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
 
 import numpy as np
 import safetensors.numpy
-
-if TYPE_CHECKING:
-    from .manifest import Manifest
 
 HASHES = "hashes.safetensors"
 SKETCH_SIZE = 256
@@ -64,17 +59,8 @@ class Hashes:
         """The lowest distinct content hashes. Sets that share many pictures share some of these, in any order."""
         return tuple(f"{value:016x}" for value in np.unique(self.content[self.readable])[:SKETCH_SIZE].tolist())
 
-    def save(self, folder: Path, manifest: "Manifest") -> "Manifest":
-        """Write the hashes into a folder, and return the manifest with their checksum and their summary."""
-        data = safetensors.numpy.save({name: value for name, value in vars(self).items() if value is not None})
-        (folder / HASHES).write_bytes(data)
-        return replace(
-            manifest,
-            hashes_sha256=hashlib.sha256(data).hexdigest(),
-            readable=int(self.readable.sum()),
-            most_copies=self.most_copies(),
-            sketch=self.sketch(),
-        )
+    def encode(self) -> bytes:
+        return safetensors.numpy.save({name: value for name, value in vars(self).items() if value is not None})
 
     @classmethod
     def parse(cls, data: bytes) -> "Hashes":

@@ -11,7 +11,7 @@ from .images import Converted, Reading, convert
 from .limits import checked_classes
 from .manifest import Manifest
 from .packing import ledger_path
-from .persons import read_persons, with_persons
+from .persons import read_persons
 from .report import Findings, PackReport
 from .samples import Sample
 from .scanning import scan
@@ -67,9 +67,9 @@ def index(
     )
     owners = None if persons is None else read_persons(Path(persons).expanduser(), keys)
     if owners is not None:
-        manifest = with_persons(manifest, owners)
+        manifest = manifest.with_persons(owners)
     with write_errors(target), new_folder(target, mode=0o700) as draft:
-        manifest = hashes.finish(owners).save(draft, manifest)
+        manifest = manifest.with_hashes(hashes.finish(owners), draft)
         manifest.save(draft)
     return PackReport(
         count=manifest.count,

@@ -2,16 +2,17 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 
 from .errors import ShardError
+from .hashes import HASHES, Hashes
 from .images import Reading
 from .limits import BLOCK_SAMPLES, MAX_BLOCK_BYTES, checked_classes
 
@@ -79,6 +80,28 @@ class Manifest:
         for block in self.blocks():
             digest.update(msgspec.json.encode(block))
         return digest.hexdigest()
+
+    def with_persons(self, persons: Sequence[str]) -> "Manifest":
+        """Record for each sample, in stored order, how many images its person has. The names are not stored."""
+        images = Counter(persons)
+        counts = (images[person] for person in persons)
+        shards = tuple(
+            replace(shard, blocks=tuple(replace(b, person_images=tuple(islice(counts, b.count))) for b in shard.blocks))
+            for shard in self.shards
+        )
+        return replace(self, persons=len(images), shards=shards)
+
+    def with_hashes(self, hashes: Hashes, folder: Path) -> "Manifest":
+        """Write the hashes into a folder, and record their checksum and their summary."""
+        data = hashes.encode()
+        (folder / HASHES).write_bytes(data)
+        return replace(
+            self,
+            hashes_sha256=hashlib.sha256(data).hexdigest(),
+            readable=int(hashes.readable.sum()),
+            most_copies=hashes.most_copies(),
+            sketch=hashes.sketch(),
+        )
 
     def save(self, folder: Path) -> None:
         (folder / MANIFEST).write_bytes(msgspec.json.encode(self) + b"\n")

@@ -19,7 +19,7 @@ from .images.picture import NO_PIXELS
 from .limits import checked_classes
 from .manifest import Manifest
 from .names import composed
-from .persons import Owners, with_persons
+from .persons import Owners
 from .report import Findings, PackReport
 from .sources import Options, Source, open_source
 from .sources.links import without_links
@@ -176,8 +176,8 @@ class _Side:
         if has_persons:
             # Only an unreadable DICOM file has none. It adds nothing, and so is a unit of its own.
             persons = [person or f"\0{self._folder.name}{row}" for row, person in enumerate(self._persons)]
-            manifest = with_persons(manifest, persons)
-        manifest = self._hashes.finish(persons).save(self._folder, manifest)
+            manifest = manifest.with_persons(persons)
+        manifest = manifest.with_hashes(self._hashes.finish(persons), self._folder)
         manifest.save(self._folder)
         return manifest
 
@@ -190,7 +190,7 @@ def _converted(source: Source, reading: Reading) -> Iterator[tuple[int, Converte
         id_ = source.names[row] if source.ids is None else source.ids[row] or hashlib.sha256(data).hexdigest()[:32]
         return row, convert(source.names[row], data, reading), id_
 
-    images = in_threads(work, enumerate(source.images))
+    images = in_threads(work, enumerate(source.images(range(len(source.names)))))
     with tqdm(images, total=len(source.names), desc="pack", unit="image", disable=None) as bar:
         for row, image, id_ in bar:
             if image.fault == NO_PIXELS:

@@ -1,16 +1,12 @@
 """Whose image is whose, and the weights that follow from it."""
 
 import re
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 
 from .classes import excerpt
 from .errors import ShardError
 from .images import Converted
-from .manifest import Manifest
 from .matching import FileNames
 from .names import folded, is_unknown, number_text, tidied
 from .tables import FILE_COLUMNS, PERSON_COLUMNS, TextTable, open_table
@@ -106,14 +102,3 @@ class Owners:
                 "them one unit. Give them one person, or remove the wrong one."
             )
         return True
-
-
-def with_persons(manifest: Manifest, persons: Sequence[str]) -> Manifest:
-    """Record for each sample, given in stored order, how many images its person has. The names are not stored."""
-    images = Counter(persons)
-    counts = (images[person] for person in persons)
-    shards = tuple(
-        replace(shard, blocks=tuple(replace(b, person_images=tuple(islice(counts, b.count))) for b in shard.blocks))
-        for shard in manifest.shards
-    )
-    return replace(manifest, persons=len(images), shards=shards)

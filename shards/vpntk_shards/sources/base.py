@@ -1,11 +1,12 @@
 """What every kind of source takes and gives."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..errors import ShardError
+from ..files import read_image_file
 from ..names import split_key
 
 COLUMN_OPTIONS = ("file_column", "label_column", "person_column", "split_column")
@@ -61,12 +62,13 @@ class Options:
 
 @dataclass(kw_only=True)
 class Source:
-    """Labelled images. `names`, `labels`, `persons` and `images` run in parallel, and only `images` is lazy."""
+    """Labelled images. `names`, `labels` and `persons` have an entry for each row."""
 
     names: list[str]
     labels: list[str]
     persons: list[str] | None = None
-    images: Iterable[bytes]
+    # The files' bytes for some rows, which ascend. It is sent to every rank, so it must be one that can be pickled.
+    images: Callable[[Sequence[int]], Iterable[bytes]]
     # The classes, unless the user declares others.
     classes: list[str]
     # What places each image in a test split, where that is not its name. None stands for the image's bytes.
@@ -86,6 +88,11 @@ class Source:
             "Links to files that are packed under another path": len(self.linked),
         }
         return self.notes + [f"{what}: {count:,}." for what, count in counts.items() if count]
+
+
+def read_files(root: Path, names: Sequence[str], rows: Sequence[int]) -> Iterator[bytes]:
+    """With the first two arguments bound, the `images` of a source whose names are files."""
+    return (read_image_file(root / names[row]) for row in rows)
 
 
 def split_note(split: str | None, splits: Iterable[str | None]) -> list[str]:

@@ -2,15 +2,16 @@
 
 import re
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from ..errors import ShardError
-from ..files import IMAGE_EXTENSIONS, list_folder, read_image_file
+from ..files import IMAGE_EXTENSIONS, list_folder
 from ..matching import FileNames
 from ..names import SPLIT_NAMES
 from ..persons import read_persons
 from ..tables import FILE_COLUMNS, SEPARATORS, TextTable, find_column
-from .base import Options, Source
+from .base import Options, Source, read_files
 from .tasks import Task, find_task, flag
 
 _ATTRIBUTES = ("list_attr_celeba.txt", "list_attr_celeba.csv", "CelebAMask-HQ-attribute-anno.txt")
@@ -86,7 +87,7 @@ def read(root: Path, options: Options) -> Source:
         names=names,
         labels=[chosen[position][0] for position in positions],
         persons=_persons([chosen[at][1] for at in positions], options),
-        images=(read_image_file(listing.root / name) for name in names),
+        images=partial(read_files, listing.root, names),
         root=listing.root,
         classes=list(task.classes),
         missing=missing,

@@ -1,12 +1,13 @@
 """A folder with one subfolder for each class, or with such folders in each of its splits."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from ..errors import ShardError
-from ..files import TABLE_EXTENSIONS, Listing, is_hidden, read_image_file
+from ..files import TABLE_EXTENSIONS, Listing, is_hidden
 from ..names import SPLIT_NAMES, class_name, in_order, split_named_in
-from .base import Options, Source, split_note
+from .base import Options, Source, read_files, split_note
 
 # An image's split, if it has one, and the path of its class folder.
 Place = tuple[str | None, str]
@@ -73,7 +74,7 @@ def read(listing: Listing, options: Options) -> Source:
     return Source(
         names=names,
         labels=[classes[found[name][1]] for name in names],
-        images=(read_image_file(root / name) for name in names),
+        images=partial(read_files, root, names),
         root=root,
         classes=in_order(classes.values()),
         skipped=sorted(listing.others + [name for name in listing.images if name not in found]),

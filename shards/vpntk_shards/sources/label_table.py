@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from ..classes import excerpt
 from ..errors import ShardError
-from ..files import TABLE_EXTENSIONS, Listing, is_hidden, read_image_file
+from ..files import TABLE_EXTENSIONS, Listing, is_hidden
 from ..matching import FileNames
 from ..names import SPLIT_NAMES, is_unknown, split_key, split_named_in
 from ..persons import person_key
 from ..tables import FILE_COLUMNS, PERSON_COLUMNS, Column, Header, Table, find_column, open_table
-from .base import Options, Source, split_note
+from .base import Options, Source, read_files, split_note
 from .labelling import Labelling, refuse_two_spellings
 
 
@@ -80,7 +81,7 @@ def read(listing: Listing, paths: Sequence[Path], options: Options) -> Source:
         names=list(chosen),
         labels=labels,
         persons=[row.person or "" for row in chosen.values()] if has_persons else None,
-        images=(read_image_file(root / name) for name in chosen),
+        images=partial(read_files, root, list(chosen)),
         root=root,
         classes=classes,
         missing=len({row.file for row, its in zip(rows, of_row, strict=True) if not row.name and its in (None, split)}),

@@ -1,10 +1,10 @@
 """A file that links make reachable by several paths is one image."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from ..files import read_image_file
-from .base import Source
+from .base import Source, read_files
 
 
 def without_links(source: Source) -> Source:
@@ -21,6 +21,7 @@ def without_links(source: Source) -> Source:
     if len(chosen) == len(names):
         return source
     rows = sorted(chosen.values())
+    kept = [names[row] for row in rows]
     labels = [source.labels[row] for row in rows]
     linked = [names[row] for row in sorted(set(range(len(names))).difference(rows))]
     linked_folders = {folder.name for name in linked for folder in Path(name).parents if (root / folder).is_symlink()}
@@ -28,10 +29,10 @@ def without_links(source: Source) -> Source:
     aliases = {label for label in set(source.labels) - set(labels) if label in linked_folders}
     return replace(
         source,
-        names=[names[row] for row in rows],
+        names=kept,
         labels=labels,
         persons=source.persons and [source.persons[row] for row in rows],
-        images=(read_image_file(root / names[row]) for row in rows),
+        images=partial(read_files, root, kept),
         classes=[name for name in source.classes if name not in aliases],
         linked=linked,
     )

@@ -3,8 +3,9 @@
 import math
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -51,7 +52,7 @@ def read(path: Path, options: Options) -> Source:
     return Source(
         names=[f"{prefix}_{row}" for row in range(len(labels))],
         labels=[classes[label] for label in labels.tolist()],
-        images=_images(path, prefix),
+        images=partial(_images, path, prefix),
         classes=classes,
         ids=[None] * len(labels),
     )
@@ -117,8 +118,10 @@ def _labels(path: Path, prefix: str, task: str | None) -> np.ndarray:
     return (labels[:, column] > 0).astype(np.int64)
 
 
-def _images(path: Path, prefix: str) -> Iterator[bytes]:
+def _images(path: Path, prefix: str, rows: Sequence[int]) -> Iterator[bytes]:
     with _array(path, f"{prefix}_images") as (stream, shape, _):
         each = shape[1:] if shape[3:] == (3,) else shape[1:3]
-        for _row in range(shape[0]):
+        start = stream.tell()
+        for row in rows:
+            stream.seek(start + row * math.prod(each))
             yield encode_png(np.frombuffer(stream.read(math.prod(each)), np.uint8).reshape(each))

@@ -2,10 +2,10 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -47,7 +47,7 @@ def read_folder(listing: Listing, options: Options) -> Source:
     paths = files[split or NO_SPLIT]
     if len(folders := sorted({path.parent for path in paths})) > 1:
         raise ShardError(f"{folders[0]} and {folders[1]} may be two versions of the same images. Pack one of them.")
-    source = _read(paths, lambda: listing, options, by_column)
+    source = _read(paths, root, options, by_column)
     source.skipped = [str(path.relative_to(root)) for path in files.get(NO_SPLIT, []) if split]
     return source
 
@@ -56,10 +56,10 @@ def read_file(path: Path, options: Options) -> Source:
     by_column = _has_splits(path, options)
     if not by_column:
         options.chosen_split((), path)
-    return _read([path], lambda: list_folder(path.parent), options, by_column)
+    return _read([path], path.parent, options, by_column)
 
 
-def _read(paths: list[Path], listing: Callable[[], Listing], options: Options, by_column: bool) -> Source:
+def _read(paths: list[Path], folder: Path, options: Options, by_column: bool) -> Source:
     if options.labels is not None:
         options.refuse("Parquet with --labels", "label_column")
         options = replace(options, label_column=str(options.labels))
@@ -90,7 +90,7 @@ def _read(paths: list[Path], listing: Callable[[], Listing], options: Options, b
         names=list(compress(names, keep)),
         labels=kept,
         persons=list(compress(persons, keep)) or None,
-        images=compress(_images(paths, listing, options), keep),
+        images=partial(_images, paths, folder, options, list(compress(range(len(keep)), keep))),
         classes=list(dict.fromkeys(classes + in_order(kept))),
         ids=[name if name and uses[name] <= _MOST_NAMESAKES else None for name in compress(ids, keep)],
         left_out=sum(inside) - len(kept),
@@ -205,8 +205,12 @@ def _persons(file: Any, path: Path, options: Options) -> list[str]:
     return persons
 
 
-def _images(paths: list[Path], listing: Callable[[], Listing], options: Options) -> Iterator[bytes]:
-    """A row without bytes is followed to its path, but only within the source's folder."""
+def _images(paths: list[Path], folder: Path, options: Options, kept: list[int], rows: Sequence[int]) -> Iterator[bytes]:
+    """`kept` has each row's place among those of all the files.
+
+    A row without bytes is followed to its path, but only within the source's folder.
+    """
+    listing = cache(partial(list_folder, folder))
 
     @cache
     def on_disk(path: Path) -> list[Path | None]:
@@ -216,11 +220,28 @@ def _images(paths: list[Path], listing: Callable[[], Listing], options: Options)
         positions = FileNames(found.images).match(cells, [split_named_in(path.stem)] * len(cells), found.root.name)
         return [None if at is None else found.root / found.images[at] for at in positions]
 
+    for path, row, cell in _cells(paths, options, [kept[row] for row in rows]):
+        data = cell["bytes"] if isinstance(cell, dict) else cell
+        if not data and isinstance(cell, dict) and cell.get("path") and (image := on_disk(path)[row]):
+            data = read_image_file(image)
+        yield data or b""
+
+
+def _cells(paths: list[Path], options: Options, places: list[int]) -> Iterator[tuple[Path, int, Any]]:
+    """The file, the row in it and the image's cell for each place. Only the row groups that hold one are read."""
+    wanted = set(places)
+    place = 0
     for path in paths:
+        first_of_file = place
         with _open(path) as file:
-            batches = file.iter_batches(16, columns=[_image_column(file, options.file_column)], use_threads=False)
-            for row, cell in enumerate(cell for batch in batches for cell in batch.column(0).to_pylist()):
-                data = cell["bytes"] if isinstance(cell, dict) else cell
-                if not data and isinstance(cell, dict) and cell.get("path") and (image := on_disk(path)[row]):
-                    data = read_image_file(image)
-                yield data or b""
+            columns = [_image_column(file, options.file_column)]
+            for group in range(file.num_row_groups):
+                its = range(place, place + file.metadata.row_group(group).num_rows)
+                place = its.stop
+                if wanted.isdisjoint(its):
+                    continue
+                batches = file.iter_batches(16, [group], columns, use_threads=False)
+                cells = (cell for batch in batches for cell in batch.column(0).to_pylist())
+                yield from (
+                    (path, at - first_of_file, cell) for at, cell in zip(its, cells, strict=True) if at in wanted
+                )
