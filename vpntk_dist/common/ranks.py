@@ -1,21 +1,25 @@
 """The processes that torchrun started, or this one alone."""
 
 import os
+import secrets
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from vpntk_dist.common.errors import SharedError, UserError
 from vpntk_dist.common.machine import free_shared_memory, local_ranks
-from vpntk_dist.common.progress import Progress
+from vpntk_dist.common.monitor import Monitor, Progress, phase
 from vpntk_dist.common.storage import digest
 from vpntk_shards import ShardError
 
@@ -26,6 +30,8 @@ TIMEOUT = timedelta(hours=2)
 PATIENCE = timedelta(days=30)
 #: With less free in /dev/shm for each local rank, NCCL is told to use its other transports.
 NCCL_SHARED_BYTES = 2**28
+#: How often rank 0 looks for ranks that have not yet met it.
+ROLL_CALL_SECONDS = 0.02
 _patient_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 _apart = ContextVar("apart", default=False)
 
@@ -35,6 +41,8 @@ class Ranks:
     rank: int
     size: int
     device: torch.device
+    #: Whether there is a process group. torchrun makes one of a single rank too, so one card tries NCCL and DDP.
+    has_group: bool = False
 
     @staticmethod
     def alone() -> "Ranks":
@@ -48,30 +56,46 @@ class Ranks:
         if _apart.get():
             return Ranks.alone()
         if not dist.is_initialized():
-            if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+            if int(os.environ.get("WORLD_SIZE", 1)) == 1 and not dist.is_torchelastic_launched():
                 return Ranks.alone()
-            if cuda := torch.cuda.is_available():
-                if (local := int(os.environ.get("LOCAL_RANK", 0))) >= torch.cuda.device_count():
-                    raise UserError(
-                        f"There are more ranks on this node than its {torch.cuda.device_count()} GPUs. "
-                        "Lower --nproc-per-node, or set CUDA_VISIBLE_DEVICES= to run on CPUs."
-                    )
-                torch.cuda.set_device(local)
-                if free_shared_memory() < NCCL_SHARED_BYTES * local_ranks():
-                    os.environ.setdefault("NCCL_SHM_DISABLE", "1")
-            dist.init_process_group("cpu:gloo,cuda:nccl" if cuda else "gloo", timeout=TIMEOUT)
-            _patient_group()
-        return Ranks(dist.get_rank(), dist.get_world_size(), Ranks.alone().device)
+            _start_group()
+        size = dist.get_world_size()
+        return Ranks(dist.get_rank(), size, Ranks.alone().device, size > 1 or dist.is_torchelastic_launched())
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
 
     def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank. For small values: each is padded to the largest."""
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, _patient_group())
+            with phase("all_reduce"):
+                dist.all_gather_object(values, value, _patient_group())
         return values
+
+    def collect(self, value: T) -> list[T]:
+        """Every rank's value on rank 0, and an empty list on the others."""
+        values = [value] * self.size if self.is_main else []
+        if self.size > 1:
+            with phase("all_reduce"):
+                dist.gather_object(value, values or None, dst=0, group=_patient_group())
+        return values
+
+    def broadcast(self, value: T) -> T:
+        """Rank 0's value on every rank. Tensors, also within lists and dictionaries, arrive with no copy between."""
+        if self.size == 1:
+            return value
+        group = _patient_group()
+        with phase("all_reduce"):
+            outline = [tree_map_only(Tensor, _outline, value) if self.is_main else None]
+            dist.broadcast_object_list(outline, src=0, group=group)
+            if not self.is_main:
+                value = tree_map_only(Tensor, lambda like: torch.empty_like(like, device="cpu"), outline[0])
+            for tensor in tree_leaves(value):
+                if isinstance(tensor, Tensor) and tensor.numel():
+                    dist.broadcast(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8), src=0, group=group)
+        return value
 
     def each(self, work: Callable[[], T]) -> T:
         """Run `work` on every rank. If the input or the disk stops one of them, all stop."""
@@ -88,9 +112,9 @@ class Ranks:
         return result
 
     def main(self, work: Callable[[], T]) -> T:
-        """Run `work` on rank 0, and give every rank its result."""
+        """Run `work` on rank 0, and give every rank its result. Its tensors reach the others on the CPU."""
         result: Any = self.each(lambda: work() if self.is_main else None)
-        return self.gather(result)[0]
+        return self.broadcast(result)
 
     def agree(self, configuration: object) -> None:
         if len(set(self.gather(digest(configuration)))) > 1:
@@ -100,13 +124,25 @@ class Ranks:
 
     def sum(self, tensor: Tensor) -> Tensor:
         """All-reduce in place."""
-        if self.size > 1:
-            dist.all_reduce(tensor)
+        if self.has_group:
+            with phase("all_reduce"):
+                dist.all_reduce(tensor)
         return tensor
 
-    def progress(self, name: str, total: int, unit: str, initial: int = 0, even: bool = True) -> Progress:
-        """A bar on rank 0's stderr, with an estimate if the work is long."""
-        return Progress(name, total, unit, initial, self.is_main, even)
+    def progress(
+        self, name: str, total: int, unit: str, initial: int = 0, even: bool = True, images: float | None = None
+    ) -> Progress:
+        """On rank 0's stderr."""
+        return Progress(name, total, unit, initial, self.is_main, even, images)
+
+    def monitor(
+        self, out: str | Path, tensorboard: str | Path | None, trace: Path | None = None, private: bool = False
+    ) -> Monitor:
+        """Rank 0 watches the command that makes `out`. Its curves go to a folder of that name within `tensorboard`."""
+        if not self.is_main:
+            tensorboard = trace = None
+        curves = None if tensorboard is None else Path(tensorboard) / Path(out).resolve().name
+        return self.each(lambda: Monitor(self.device, curves, trace, private))
 
 
 @contextmanager
@@ -117,6 +153,50 @@ def apart() -> Iterator[None]:
         yield
     finally:
         _apart.reset(token)
+
+
+def _outline(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+
+def _start_group() -> None:
+    if cuda := torch.cuda.is_available():
+        local = int(os.environ.get("LOCAL_RANK", 0))
+        if local >= torch.cuda.device_count():
+            raise UserError(
+                f"There are more ranks on this node than its {torch.cuda.device_count()} GPUs. "
+                "Lower --nproc-per-node, or set CUDA_VISIBLE_DEVICES= to run on CPUs."
+            )
+        torch.cuda.set_device(local)
+        if free_shared_memory() < NCCL_SHARED_BYTES * local_ranks():
+            os.environ.setdefault("NCCL_SHM_DISABLE", "1")
+    store, rank, size = next(dist.rendezvous("env://", timeout=TIMEOUT))
+    store = dist.PrefixStore(_name_attempt(store, rank, size), store)
+    backend = "cpu:gloo,cuda:nccl" if cuda else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=TIMEOUT)
+    _patient_group()
+
+
+def _name_attempt(store: dist.Store, rank: int, size: int) -> str:
+    """A name that the living ranks share, and that no earlier attempt had.
+
+    torchrun keeps its store over restarts, with the addresses of ranks that have died, and each node counts restarts
+    for itself. So every rank calls with a new word, and rank 0 answers all the words that it finds with its own.
+    """
+    word = secrets.token_hex(16)
+    if rank:
+        store.set(f"vpntk/call/{rank}", word)
+        name = store.get(f"vpntk/answer/{word}").decode()
+        store.add(f"vpntk/heard/{name}", 1)
+        return name
+    deadline = time.monotonic() + TIMEOUT.total_seconds()
+    while store.add(f"vpntk/heard/{word}", 0) < size - 1:
+        if time.monotonic() > deadline:
+            raise UserError("Not every rank has started. Give the same command on each node.")
+        for other in range(1, size):
+            store.set(f"vpntk/answer/{store.get(f'vpntk/call/{other}').decode()}", word)
+        time.sleep(ROLL_CALL_SECONDS)
+    return word
 
 
 def _patient_group() -> Any:
