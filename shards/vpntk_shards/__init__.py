@@ -11,7 +11,7 @@ from .hashes import Hashes
 from .held_out import options_for_test
 from .images import Reading, decode_square
 from .indexing import index
-from .manifest import Block, Manifest
+from .manifest import Block, Manifest, Shard
 from .names import folder_name
 from .packing import pack
 from .planning import plan
@@ -21,7 +21,7 @@ from .samples import Sample
 from .sources import is_celeba, splits
 from .state import source_state
 from .unlabelled import read_images
-from .writing import write_folders, write_shards
+from .writing import write_folders, write_manifest, write_shard, write_shards
 
 __all__ = [
     "Block",
@@ -31,6 +31,7 @@ __all__ = [
     "PackReport",
     "Reading",
     "Sample",
+    "Shard",
     "ShardError",
     "ShardSet",
     "decode_square",
@@ -56,5 +57,7 @@ __all__ = [
     "splits",
     "write_file",
     "write_folders",
+    "write_manifest",
+    "write_shard",
     "write_shards",
 ]

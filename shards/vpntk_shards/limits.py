@@ -30,6 +30,11 @@ def check_pixels(name: object, width: int, height: int, bands: int = 1) -> None:
         )
 
 
+def check_shard_size(images: int) -> None:
+    if images < 1:
+        raise ShardError(f"The shard size must be at least 1 image, not {images}.")
+
+
 def check_class_count(count: int) -> None:
     if count > MAX_CLASSES:
         raise ShardError(

@@ -1,7 +1,9 @@
 """Writing samples into tars, block by block."""
 
 import hashlib
+import os
 import tarfile
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from .errors import ShardError
@@ -9,6 +11,55 @@ from .limits import BLOCK_BYTES, BLOCK_SAMPLES
 from .manifest import Block, Shard
 
 _END_MARKER = bytes(2 * tarfile.BLOCKSIZE)
+# The digits of two fields in a USTAR header. Its checksum is the sum of its bytes.
+_SIZE = slice(124, 135)
+_CHECKSUM = slice(148, 154)
+_BLANK_HEADER = tarfile.TarInfo("").tobuf(tarfile.USTAR_FORMAT)
+_BLANK_CHECKSUM = int(_BLANK_HEADER[_CHECKSUM], 8) - sum(_BLANK_HEADER[_SIZE])
+
+
+def write_tar(folder: Path, number: int, first_key: int, samples: Iterable[Mapping[str, bytes]]) -> Shard:
+    """Write the tar of that number, over any earlier attempt, and sync it. A sample is its files, by extension.
+
+    One block is in memory at a time. Keys are running numbers, and headers hold no time or owner, so the same samples
+    give the same bytes, whichever process writes them.
+    """
+    name = f"shard-{number:06d}.tar"
+    blocks: list[Block] = []
+    buffer = bytearray()
+    count = 0
+    with (folder / name).open("wb") as file:
+
+        def end_block() -> None:
+            blocks.append(Block(file.tell(), len(buffer), count, hashlib.sha256(buffer).hexdigest()))
+            file.write(buffer)
+            buffer.clear()
+
+        for key, sample in enumerate(samples, first_key):
+            if count == BLOCK_SAMPLES or len(buffer) >= BLOCK_BYTES:
+                end_block()
+                count = 0
+            for extension, data in sample.items():
+                buffer += _member(f"{key:09d}.{extension}", data)
+            count += 1
+        buffer += _END_MARKER
+        end_block()
+        file.flush()
+        os.fsync(file.fileno())
+        return Shard(name, file.tell(), tuple(blocks))
+
+
+def _member(name: str, data: bytes) -> bytes:
+    """What `tarfile` writes, in a fraction of the time: two headers cost it as much as decoding a small image."""
+    encoded_name = name.encode()
+    if len(encoded_name) > tarfile.LENGTH_NAME:
+        raise ShardError(f"{name!r} is too long for a file in a tar. Shorten the name of its column.")
+    size = b"%011o" % len(data)
+    header = bytearray(_BLANK_HEADER)
+    header[: len(encoded_name)] = encoded_name
+    header[_SIZE] = size
+    header[_CHECKSUM] = b"%06o" % (_BLANK_CHECKSUM + sum(encoded_name) + sum(size))
+    return b"".join((header, data, bytes(-len(data) % tarfile.BLOCKSIZE)))
 
 
 class TarWriter:

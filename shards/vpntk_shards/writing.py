@@ -1,6 +1,7 @@
 """Writing arrays, such as synthetic images, as shards or as class folders."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,10 @@ import numpy as np
 from .atomic import write_errors
 from .errors import ShardError
 from .images import encode_png
-from .limits import checked_classes
-from .manifest import Manifest
+from .limits import check_shard_size, checked_classes
+from .manifest import Manifest, Shard
 from .names import folder_name
-from .tars import TarWriter
+from .tars import write_tar
 
 
 def write_shards(
@@ -31,14 +32,54 @@ def write_shards(
     """
     names = checked_classes(classes)
     out = _empty_folder(out)
-    writer = TarWriter(out, shard_size)
+    check_shard_size(shard_size)
+    samples = iter(samples)
+    shards = [
+        write_shard(chain([first], islice(samples, shard_size - 1)), out, len(names), number, number * shard_size)
+        for number, first in enumerate(samples)
+    ]
+    return write_manifest(shards or [write_shard([], out, len(names), 0, 0)], out, names, extra=extra, grey=grey)
+
+
+def write_shard(
+    samples: Iterable[tuple[np.ndarray, int]],
+    out: Path,
+    class_count: int,
+    number: int,
+    first_key: int,
+    *,
+    members: Sequence[Mapping[str, bytes]] = (),
+) -> Shard:
+    """One tar of `write_shards`, so that each rank can write its own. `first_key` counts the images before it.
+
+    `members` gives, for each class, further files of its samples by their extension, such as `site.txt`.
+    """
+    files = (
+        {"png": data, "cls": b"%d" % label, **(members[label] if members else {})}
+        for data, label in _encoded(samples, class_count)
+    )
     with write_errors(out):
-        for data, label in _encoded(samples, len(names)):
-            writer.add("png", data, label)
-        shards = writer.finish()
-        manifest = Manifest(
-            classes=names, count=writer.count, classes_declared=True, extra=extra or {}, grey=grey, shards=shards
-        )
+        return write_tar(out, number, first_key, files)
+
+
+def write_manifest(
+    shards: Sequence[Shard],
+    out: Path,
+    classes: Sequence[str],
+    *,
+    extra: dict[str, Any] | None = None,
+    grey: bool = False,
+) -> Manifest:
+    """Complete a set whose tars `write_shard` has written."""
+    manifest = Manifest(
+        classes=checked_classes(classes),
+        count=sum(block.count for shard in shards for block in shard.blocks),
+        classes_declared=True,
+        extra=extra or {},
+        grey=grey,
+        shards=tuple(shards),
+    )
+    with write_errors(out):
         manifest.save(out)
     return manifest
 
