@@ -13,14 +13,14 @@ import torch
 from torch import Tensor
 
 from vpntk_dist.common.ranks import Ranks
-from vpntk_dist.embedding import extractors
-from vpntk_dist.embedding.compute import Compute
-from vpntk_dist.embedding.presets import load_preset
-from vpntk_dist.embedding.release import Release
-from vpntk_dist.synthesis.engine import DdpEngine
-from vpntk_dist.synthesis.fit import open_feature_map, start_prompt
-from vpntk_dist.synthesis.prompts import Context, load_prompt
-from vpntk_dist.synthesis.training import Trainer
+from vpntk_dist.engine import extractors
+from vpntk_dist.engine.compute import Compute
+from vpntk_dist.engine.ddp_engine import DdpEngine
+from vpntk_dist.engine.feature_map import open_feature_map
+from vpntk_dist.engine.presets import load_preset
+from vpntk_dist.engine.prompts import Context, load_prompt, start_prompt
+from vpntk_dist.engine.training import Trainer
+from vpntk_dist.release.release import Release
 
 
 class Seen(Exception):

@@ -10,14 +10,13 @@ from pathlib import Path
 import torch
 
 from vpntk_dist.common.ranks import Ranks, leave
-from vpntk_dist.embedding.feature_map import Compute
-from vpntk_dist.embedding.presets import load_preset
-from vpntk_dist.embedding.release import Release
-from vpntk_dist.synthesis.deepspeed_engine import DeepSpeedEngine
-from vpntk_dist.synthesis.engine import DdpEngine
-from vpntk_dist.synthesis.fit import open_feature_map, start_prompt
-from vpntk_dist.synthesis.prompts import Context, load_prompt
-from vpntk_dist.synthesis.training import Trainer
+from vpntk_dist.engine.ddp_engine import DdpEngine
+from vpntk_dist.engine.deepspeed_engine import DeepSpeedEngine
+from vpntk_dist.engine.feature_map import Compute, open_feature_map
+from vpntk_dist.engine.presets import load_preset
+from vpntk_dist.engine.prompts import Context, load_prompt, start_prompt
+from vpntk_dist.engine.training import Trainer
+from vpntk_dist.release.release import Release
 
 
 def held(optimizer: torch.optim.Optimizer, prompt: torch.nn.Module) -> int:

@@ -11,13 +11,13 @@ from pathlib import Path
 from unittest.mock import patch
 
 import vpntk_dist as vpntk
+from vpntk_dist.methods.images import steered
 from vpntk_dist.privacy.register import public_data
-from vpntk_dist.synthesis.prompts import steered
 
 #: Changes to the prompt's design.
 VARIANTS: dict[str, dict[str, float]] = {
     "defaults": {},
-    "no teacher": {"reach": 0},
+    "no classifier": {"reach": 0},
     "no leaves": {"grain": 30},
     "no flattening": {"diffusion": 0},
     "no warp": {"warp": 0},

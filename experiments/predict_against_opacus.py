@@ -16,10 +16,9 @@ import opacus  # noqa: F401  Its import is not timed.
 import torch
 
 from vpntk_dist import embed, predict
-from vpntk_dist.api.embed import EmbedOptions
-from vpntk_dist.baselines import load_rival
-from vpntk_dist.baselines._mechanism import Mechanism, PrivateRows, plan
-from vpntk_dist.baselines._rows import read_features
+from vpntk_dist.commands.compare.rows import read_features
+from vpntk_dist.commands.embed_settings import EmbedOptions
+from vpntk_dist.methods.rivals.mechanism import Mechanism, PrivateRows, calibrate_spends, load_rival
 from vpntk_dist.privacy.register import public_data
 from vpntk_shards import open_shards
 
@@ -43,7 +42,7 @@ def main(train: str, test: str, size: int, epsilon: float) -> None:
     grey, classes = shards.manifest.grey, len(shards.manifest.classes)
     (seen, unseen), reading = timed(lambda: [read_features(s, options, grey, cpu) for s in (shards, open_shards(test))])
     rows = PrivateRows(seen.values, seen.labels, seen.places.numpy(), classes)
-    spends = plan(options.guarantee(), rival.rate, rival.steps, mean=True)
+    spends = calibrate_spends(options.guarantee(), rival.rate, rival.steps, mean=True)
     head, training = timed(lambda: rival.train(Mechanism(rows, spends, options.adjacency, cpu)))
     accuracy = (head(unseen.values).argmax(1) == unseen.labels).float().mean()
     print(f"Opacus: {100 * accuracy:.1f}%, {reading + training:.1f} CPU s, of which {reading:.1f} for the features")

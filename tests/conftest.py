@@ -3,7 +3,7 @@ import torch
 
 from support import make_shards
 from vpntk_dist import embed
-from vpntk_dist.embedding.weights import find_weights, save_random_extractor
+from vpntk_dist.engine.weights import find_weights, save_random_extractor
 from vpntk_dist.privacy.register import public_data
 
 torch.set_num_threads(1)

@@ -1,17 +1,18 @@
 """Made-up data, and ways to look inside the private pass, for the tests of `vpntk_dist`."""
 
 import json
+import runpy
 
 import numpy as np
 import torch
 
+from vpntk_dist.common import registry
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.tensors import read_tensors
-from vpntk_dist.embedding import presets
-from vpntk_dist.embedding.feature_map import Compute, FeatureMap
-from vpntk_dist.embedding.presets import make_recipe
-from vpntk_dist.embedding.reader import Reader
-from vpntk_dist.embedding.rounds import exact_rounds, rehearse
+from vpntk_dist.engine.feature_map import Compute, FeatureMap
+from vpntk_dist.engine.presets import make_recipe
+from vpntk_dist.engine.reader import Reader
+from vpntk_dist.engine.rounds import exact_rounds, rehearse
 from vpntk_dist.privacy.calibration import Guarantee
 from vpntk_shards import open_shards, write_shards
 
@@ -62,8 +63,8 @@ def sum_all_rounds(reader, unit="image"):
 
 
 def with_presets(folder, work, *arguments, **options):
-    """Run `work` as if the files of `folder` lay among the presets."""
-    presets.__path__.append(str(folder))
+    """Run `work` with the preset of `three_rounds.py` in `folder`."""
+    registry.PRESETS.add({"three-rounds": runpy.run_path(folder / "three_rounds.py")["PLUGIN"]})
     work(*arguments, **options)
 
 

@@ -1,4 +1,4 @@
-from vpntk_dist.cli import main
+from vpntk_dist.commands.cli import main
 
 if __name__ == "__main__":
     raise SystemExit(main())

@@ -8,8 +8,9 @@ from PIL import Image
 
 from support import charges, make_shards, pictures
 from vpntk_dist import UserError, compare, inspect
-from vpntk_dist.baselines import _entrants, g_pate
+from vpntk_dist.commands.compare import entrants
 from vpntk_dist.common import locks
+from vpntk_dist.methods.rivals import g_pate
 from vpntk_shards import open_shards
 
 QUICK = {"epsilon": 2, "size": 8, "steps": 4, "count": 30, "extractor": "none"}
@@ -63,7 +64,7 @@ def test_an_interrupted_training_is_paid_first_and_not_again(run, shards, monkey
         return g_pate.train(mechanism)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(g_pate, "PLUGIN", replace(g_pate.PLUGIN, train=interrupted))
+        patch.setattr(g_pate, "RIVAL", replace(g_pate.RIVAL, train=interrupted))
         run("g-pate", budget=2)
     assert run("g-pate", budget=2).epsilon_spent == pytest.approx(2)
 
@@ -122,8 +123,8 @@ def test_grey_images_of_persons_with_one_unreadable(tmp_path, monkeypatch):
         table.append(f"{number}.png,{['<b>ill', 'well'][label]},{number // 4}")
     (source / "0.png").write_bytes((source / "0.png").read_bytes()[:60])
     (tmp_path / "labels.csv").write_text("\n".join(table))
-    seen, make = [], _entrants.Mechanism
-    monkeypatch.setattr(_entrants, "Mechanism", lambda rows, *rest: seen.append(rows) or make(rows, *rest))
+    seen, make = [], entrants.Mechanism
+    monkeypatch.setattr(entrants, "Mechanism", lambda rows, *rest: seen.append(rows) or make(rows, *rest))
     options = {
         "labels": tmp_path / "labels.csv",
         "test_fraction": 0.3,

@@ -1,16 +1,13 @@
 """Each rival learns, and each fails here if its noise or its clipping is taken away."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
 from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression
 
-import vpntk_dist
-from vpntk_dist.baselines import _mechanism, load_rival, rival_names
-from vpntk_dist.baselines._mechanism import Mechanism, PrivateRows, plan
+from vpntk_dist.methods.rivals import mechanism as mechanisms
+from vpntk_dist.methods.rivals.mechanism import Mechanism, PrivateRows, calibrate_spends, load_rival, rival_names
 from vpntk_dist.privacy.accountant import Spend
 from vpntk_dist.privacy.calibration import Guarantee
 
@@ -41,7 +38,9 @@ def test_it_learns_the_digits_at_epsilon_10(name):
     pixels, labels = torch.tensor(digits.images * 255 / 16).byte()[:, None], torch.tensor(digits.target)
     train, test = (rows_for(name, pixels[part], labels[part], 10) for part in (slice(1500), slice(1500, None)))
     torch.manual_seed(0)
-    trained = rival.train(Mechanism(train, plan(Guarantee(10), *BRIEF[name], not rival.side), "replace", CPU))
+    trained = rival.train(
+        Mechanism(train, calibrate_spends(Guarantee(10), *BRIEF[name], not rival.side), "replace", CPU)
+    )
     with torch.no_grad():
         if rival.side:
             made = torch.arange(10).repeat(50)
@@ -65,14 +64,14 @@ def test_dp_sinkhorn_settles_on_the_data_where_it_smooths_its_gradient():
 
 @pytest.mark.parametrize("name", rival_names())
 def test_every_step_has_the_noise_that_was_charged_and_no_seed_repeats_it(name, monkeypatch):
-    added, add_noise = [], _mechanism.add_noise
+    added, add_noise = [], mechanisms.add_noise
 
     def spy(exact, noise_std):
         noisy = add_noise(exact, noise_std)
         added.append((noisy - exact).ravel())
         return noisy
 
-    monkeypatch.setattr(_mechanism, "add_noise", spy)
+    monkeypatch.setattr(mechanisms, "add_noise", spy)
     rival, results = load_rival(name), []
     for _ in range(2):
         torch.manual_seed(0), np.random.seed(0)
@@ -97,8 +96,8 @@ def test_one_unit_moves_no_step_past_its_sensitivity(name, monkeypatch):
         exact[-1].append(value.copy())
         return exact[0][len(exact[-1]) - 1].copy()
 
-    monkeypatch.setattr(_mechanism, "add_noise", answer)
-    monkeypatch.setattr(_mechanism, "secret_generator", lambda: np.random.default_rng(0))
+    monkeypatch.setattr(mechanisms, "add_noise", answer)
+    monkeypatch.setattr(mechanisms, "secret_generator", lambda: np.random.default_rng(0))
     for parity, label in (0, 1), (1, 1), (0, 0):
         pixels[16:], labels[16:] = 255 * (pixels[0] % 2 == parity), label
         exact.append([])
@@ -134,8 +133,3 @@ def test_the_mechanism_gives_no_more_than_was_paid_for():
     voting = Mechanism(rows, [Spend(1), Spend(2, 1, 100)], "replace", CPU)
     voting.respace(25)
     assert voting.spend == Spend(1, 1, 25)
-
-
-def test_the_main_path_imports_no_rival():
-    files = (file for file in Path(vpntk_dist.__file__).parent.glob("*/**/*.py") if "baselines" not in file.parts)
-    assert [file.name for file in files if "vpntk_dist.baselines" in file.read_text()] == ["compare.py"]

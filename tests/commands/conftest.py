@@ -3,7 +3,7 @@ import json
 import pytest
 
 from support import pictures
-from vpntk_dist.cli import main
+from vpntk_dist.commands.cli import main
 from vpntk_dist.evaluation import cnn
 from vpntk_shards import write_folders
 

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from support import charges
-from vpntk_dist.cli.printing import as_text
+from vpntk_dist.commands.cli import as_text
 
 SMALL = ("--size", 8, "--extractor", "none")
 

@@ -8,8 +8,8 @@ from scipy.stats import binomtest
 
 import vpntk_dist
 from support import CLASSES, make_shards, pictures
+from vpntk_dist.commands.evaluate import evaluate_real
 from vpntk_dist.evaluation import cnn, resnet
-from vpntk_dist.evaluation.evaluate import evaluate_real
 from vpntk_dist.evaluation.image_sets import load_pixels, pixel_rows
 from vpntk_dist.evaluation.intervals import intervals, wilson
 from vpntk_dist.evaluation.metrics import classification

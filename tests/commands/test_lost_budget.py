@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from support import CLASSES, charges, make_shards, pictures
-from vpntk_dist.embedding import job, ledger_search, rounds
-from vpntk_dist.privacy import register
+from vpntk_dist.engine import job, rounds
+from vpntk_dist.privacy import ledger_search, register
 from vpntk_shards import pack, write_folders
 
 TINY = ("--epsilon", 1, "--preset", "dp-merf", "--size", 2)

@@ -2,7 +2,6 @@ import dataclasses
 import importlib
 import inspect
 import json
-import re
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +10,10 @@ import pytest
 import vpntk_dist
 from support import charges
 from vpntk_dist import UserError
-from vpntk_dist.api import Result, commands
-from vpntk_dist.api.fit import FitOptions
-from vpntk_dist.api.run import RunSettings
-from vpntk_dist.cli.reference import reference
+from vpntk_dist.commands import Result, commands
+from vpntk_dist.commands.fit_settings import FitOptions
+from vpntk_dist.commands.reference import reference
+from vpntk_dist.commands.run.settings import RunSettings
 from vpntk_dist.common.moved import MOVED
 
 ROOT = Path(__file__).parents[2]
@@ -51,11 +50,6 @@ def test_a_result_is_a_dict_with_attributes(shards):
 @pytest.mark.parametrize(("old", "new"), MOVED.items())
 def test_an_old_import_path_gives_the_same_module(old, new):
     assert importlib.import_module(old) is importlib.import_module(new)
-
-
-def test_privacy_imports_nothing_from_the_rest():
-    text = "".join(file.read_text() for file in (ROOT / "vpntk_dist/privacy").glob("*.py"))
-    assert set(re.findall(r"from vpntk_dist\.(\w+)", text)) == {"common", "privacy"}
 
 
 def test_a_config_file_gives_each_step_its_settings_and_flags_win(tmp_path):

@@ -5,7 +5,7 @@ import pytest
 
 from support import charges, make_shards
 from vpntk_dist import sweep
-from vpntk_dist.sweeps import tables
+from vpntk_dist.commands.sweeps import tables
 
 GRID = """title = "<b>|"
 source = "folders"

@@ -4,11 +4,11 @@ import torch
 from distributed.workers import command, finish, killed, on_ranks, start
 from support import SMALL, charges, exact_sums, flat, make_shards, weights_of
 from vpntk_dist import embed, fit
-from vpntk_dist.embedding.reader import Reader
-from vpntk_dist.embedding.release import Release
+from vpntk_dist.engine.reader import Reader
+from vpntk_dist.release.release import Release
 
-DECODE = "vpntk_dist.embedding.decoding._decode"
-JOB = "vpntk_dist.embedding.job"
+DECODE = "vpntk_dist.engine.decoding._decode"
+JOB = "vpntk_dist.engine.job"
 
 
 @pytest.mark.parametrize(
@@ -22,7 +22,7 @@ JOB = "vpntk_dist.embedding.job"
         (0, f"{JOB}.add_noise", 2, 1, 1),  # That noise was never saved, so nothing has seen it.
         (1, "vpntk_dist.common.ranks:Ranks.sum", 2, 1, 1),
         (0, f"{JOB}.write_tensors", 2, 1, 1),
-        (0, "vpntk_dist.embedding.release.write_json", 1, 1, 1),
+        (0, "vpntk_dist.release.release.write_json", 1, 1, 1),
     ],
 )
 def test_a_killed_rank_leaves_no_release_and_the_rerun_a_whole_one(rank, place, call, charged, in_all, tmp_path):
@@ -58,7 +58,7 @@ def test_runs_at_once_on_one_ledger(outputs, more, made, shards, tmp_path):
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_killed_fit_goes_on_with_other_ranks(rank, release_of, tmp_path):
     release, options = release_of("painter"), {"steps": 6, "checkpoint_every": 2, "batch_size": 24, "lr": 1e-3}
-    place = "vpntk_dist.synthesis.training:Trainer.step"
+    place = "vpntk_dist.engine.training:Trainer.step"
     assert all(on_ranks(2, killed, rank, place, 4, fit, release, tmp_path / "model", **options))
     # It would be killed again if it took more than the four steps that are left.
     assert on_ranks(3, killed, rank, place, 5, fit, release, tmp_path / "model", **options) == [0, 0, 0]

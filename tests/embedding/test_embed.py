@@ -8,10 +8,10 @@ from PIL import Image
 
 from support import SMALL, charges, exact_sums, flat, pictures
 from vpntk_dist import ShardError, UserError, embed, pack
-from vpntk_dist.checks import neighbours
+from vpntk_dist.commands.checks import neighbours
 from vpntk_dist.common.tensors import read_tensors
-from vpntk_dist.embedding import decoding
-from vpntk_dist.embedding.release import Release
+from vpntk_dist.engine import decoding
+from vpntk_dist.release.release import Release
 from vpntk_shards import atomic
 
 

@@ -7,8 +7,8 @@ import transformers
 
 from vpntk_dist import UserError, embed, fit
 from vpntk_dist.common.tensors import read_tensors, write_tensors
-from vpntk_dist.embedding.extractors import load_extractor
-from vpntk_dist.embedding.weights import find_weights, save_random_extractor
+from vpntk_dist.engine.extractors import load_extractor
+from vpntk_dist.engine.weights import find_weights, save_random_extractor
 
 IMAGES = torch.rand(3, 3, 32, 32, generator=torch.Generator().manual_seed(0))
 TINY = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 8, "image_size": 64}

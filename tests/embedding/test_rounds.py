@@ -1,6 +1,7 @@
 import errno
 import json
 import math
+import runpy
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -13,11 +14,11 @@ from torch import nn
 from distributed.workers import killed, on_ranks
 from support import charges, exact_sums, flat, make_shards, with_presets
 from vpntk_dist import UserError, audit, embed, fit, inspect, sample
-from vpntk_dist.embedding import decoding, job, presets, row_cache
-from vpntk_dist.embedding.recipe import Preset, ViewSpec
-from vpntk_dist.embedding.release import Release
-from vpntk_dist.embedding.views import View
+from vpntk_dist.engine import decoding, job, presets, row_cache
+from vpntk_dist.engine.views import View
 from vpntk_dist.privacy.noise import add_noise
+from vpntk_dist.release.recipe import Preset, ViewSpec
+from vpntk_dist.release.release import Release
 
 
 @pytest.fixture
@@ -25,7 +26,7 @@ def added(tmp_path, monkeypatch):
     """The folder of a preset that is one new file."""
     (folder := tmp_path / "presets").mkdir()
     shutil.copy(Path(__file__).with_name("three_rounds.py"), folder)
-    monkeypatch.setattr(presets, "__path__", [*presets.__path__, str(folder)])
+    monkeypatch.setitem(presets.PRESETS.entries, "three-rounds", runpy.run_path(folder / "three_rounds.py")["PLUGIN"])
     return folder
 
 
@@ -115,7 +116,7 @@ def test_a_cache_that_cannot_be_written_stops_nothing(shards, tmp_path, monkeypa
 
 
 def test_a_killed_run_goes_on_at_its_round_and_keeps_its_noise(added, shards, tmp_path, monkeypatch):
-    options, place = {"epsilon": 1, "preset": "three-rounds"}, "vpntk_dist.embedding.rounds.sum_round"
+    options, place = {"epsilon": 1, "preset": "three-rounds"}, "vpntk_dist.engine.rounds.sum_round"
     assert on_ranks(1, killed, 0, place, 3, with_presets, added, embed, shards, tmp_path / "out", **options) == [-9]
     saved = job.read_tensors(next(shards.glob(".partial-*/*-1.safetensors")))
     drawn = []
@@ -127,7 +128,7 @@ def test_a_killed_run_goes_on_at_its_round_and_keeps_its_noise(added, shards, tm
 
 
 def test_a_round_that_was_saved_and_lost_is_paid_for_again(added, shards, tmp_path):
-    options, place = {"epsilon": 1, "preset": "three-rounds"}, "vpntk_dist.embedding.rounds.sum_round"
+    options, place = {"epsilon": 1, "preset": "three-rounds"}, "vpntk_dist.engine.rounds.sum_round"
     on_ranks(1, killed, 0, place, 3, with_presets, added, embed, shards, tmp_path / "out", **options)
     next(shards.glob(".partial-*/*-1.safetensors")).unlink()
     assert embed(shards, tmp_path / "out", **options).releases == 2

@@ -2,12 +2,11 @@ import pytest
 import torch
 
 from vpntk_dist.common import seeds
-from vpntk_dist.embedding.recipe import ViewSpec
-from vpntk_dist.embedding.spectrum import Spectrum
-from vpntk_dist.embedding.style import Style
-from vpntk_dist.embedding.views import Target
-from vpntk_dist.embedding.views.fourier import Fourier
-from vpntk_dist.embedding.views.hermite import Hermite
+from vpntk_dist.engine.views import Target
+from vpntk_dist.methods.images.spectrum import Spectrum
+from vpntk_dist.methods.images.style import Style
+from vpntk_dist.methods.rivals.embeddings import Fourier, Hermite
+from vpntk_dist.release.recipe import ViewSpec
 
 ROWS = (seeds.uniform((5, 12), "rows") + 1) / 2
 GAPS = (ROWS[:, None] - ROWS).square()

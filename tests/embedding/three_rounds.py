@@ -2,7 +2,7 @@
 
 import math
 
-from vpntk_dist.embedding.recipe import Preset, ViewSpec
+from vpntk_dist.release.recipe import Preset, ViewSpec
 
 
 def _rounds(setup):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from vpntk_dist.synthesis.generators import load_generator
+from vpntk_dist.generators import load_generator
 
 
 @pytest.fixture(autouse=True)

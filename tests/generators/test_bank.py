@@ -4,7 +4,7 @@ from threading import Barrier
 import pytest
 import torch
 
-from vpntk_dist.synthesis.generators.bank import BankGenerator
+from vpntk_dist.generators.bank import BankGenerator
 
 
 @pytest.fixture

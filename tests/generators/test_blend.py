@@ -8,9 +8,9 @@ from support import make_shards, pictures
 from vpntk_dist import UserError, embed, fit, sample
 from vpntk_dist.common import seeds
 from vpntk_dist.evaluation.image_sets import load_pixels
+from vpntk_dist.methods.images import blending
+from vpntk_dist.methods.images.blend import select
 from vpntk_dist.privacy.register import public_data
-from vpntk_dist.synthesis import blending
-from vpntk_dist.synthesis.prompts.blend import select
 from vpntk_shards import open_shards
 
 SIZE = 15

@@ -3,11 +3,11 @@ import sys
 import pytest
 
 from vpntk_dist.common.errors import UserError
-from vpntk_dist.synthesis.generators import paths_read
+from vpntk_dist.generators import paths_read
 
 PLUGIN = """
 import torch
-from vpntk_dist.synthesis.generators import Generator
+from vpntk_dist.generators import Generator
 
 class Grey(Generator):
     def __init__(self, device, size):

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 from torch.nn import functional
 
 from vpntk_dist.common.errors import UserError
-from vpntk_dist.synthesis.generators import DifferentiableGenerator
+from vpntk_dist.generators import DifferentiableGenerator
 
 CLASSES, CLASS_DIM, FEATURE_DIM, INSTANCE_DIM, CHUNK = 5, 6, 12, 4, 3
 

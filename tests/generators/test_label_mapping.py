@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from vpntk_dist.common.errors import UserError
-from vpntk_dist.synthesis.generators import map_labels
+from vpntk_dist.generators import map_labels
 
 
 def test_mapping_is_injective_and_pinned_by_the_seed():

@@ -8,13 +8,12 @@ from distributed.workers import on_ranks
 from gpu.work import save_doctors_result
 from support import SMALL, charges
 from vpntk_dist import UserError, embed
-from vpntk_dist.checks import doctor
-from vpntk_dist.cli import main
-from vpntk_dist.common import plugins
+from vpntk_dist.commands.checks import doctor
+from vpntk_dist.commands.cli import main
 from vpntk_dist.common.tensors import read_tensors, write_tensors
 from vpntk_kernels.backend import implementation
 
-PRESETS = plugins.choices(doctor.PRESETS)
+PRESETS = doctor.PRESETS.names()
 
 
 def plant(monkeypatch, triton):

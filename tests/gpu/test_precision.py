@@ -6,11 +6,11 @@ import transformers
 
 from vpntk_dist import UserError
 from vpntk_dist.common.tensors import read_tensors, write_tensors
-from vpntk_dist.embedding import compute
-from vpntk_dist.embedding.compute import Compute
-from vpntk_dist.embedding.extractors import load_extractor
-from vpntk_dist.embedding.precision import accurate_extractor, probe_images, require_sound
-from vpntk_dist.embedding.weights import find_weights
+from vpntk_dist.engine import compute
+from vpntk_dist.engine.compute import Compute
+from vpntk_dist.engine.extractors import load_extractor
+from vpntk_dist.engine.precision import accurate_extractor, probe_images, require_sound
+from vpntk_dist.engine.weights import find_weights
 
 CPU, CARD = torch.device("cpu"), torch.device("cuda")
 FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32

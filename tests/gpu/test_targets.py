@@ -1,4 +1,4 @@
-from vpntk_dist.benchmarks.targets import targets
+from vpntk_dist.commands.bench.targets import targets
 
 
 def row(d, auto, compiled):

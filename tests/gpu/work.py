@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import torch.distributed as dist
 
-from vpntk_dist.checks import doctor
+from vpntk_dist.commands.checks import doctor
 from vpntk_dist.common.ranks import Ranks
 from vpntk_kernels import compare
 from vpntk_kernels.backend import implementation
@@ -26,7 +26,7 @@ def save_doctors_result(out):
     if ranks.rank == 1:
         kernel.sums = lambda *args, right=kernel.sums: 1.01 * right(*args)
     doctor.compare = lambda device, backend: compare(device, backend="triton", quick=True)
-    doctor.plugins = SimpleNamespace(choices=lambda package: ["pearl"])
+    doctor.PRESETS = SimpleNamespace(names=lambda: ["pearl"])
     doctor.is_downloaded = lambda name: False
     result = doctor.doctor()
     ranks.main(lambda: out.write_text(json.dumps(result)))

@@ -54,7 +54,7 @@ def bf16() -> None:
 
 def speed() -> None:
     """The peers of `bench` on one thread. They take turns and are timed in CPU time, so a busy machine will do."""
-    from vpntk_dist.benchmarks import kernel
+    from vpntk_dist.commands.bench import kernel
 
     def rate(peer: kernel.Peer) -> float:
         x, labels, weights = (tensor[: peer.rows].detach() for tensor in batch)

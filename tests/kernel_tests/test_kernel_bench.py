@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from kernel_tests.cases import DEVICE, relative_error
-from vpntk_dist.benchmarks import kernel, timing
+from vpntk_dist.commands.bench import kernel, timing
 from vpntk_kernels import reference
 
 

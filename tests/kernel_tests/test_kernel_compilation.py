@@ -9,14 +9,14 @@ import pytest
 import torch
 
 import vpntk_kernels
-from vpntk_dist.common import plugins
-from vpntk_dist.embedding.compute import Compute
-from vpntk_dist.embedding.feature_map import FeatureMap
-from vpntk_dist.embedding.presets import load_preset, make_recipe
-from vpntk_dist.embedding.rounds import rehearse
-from vpntk_dist.embedding.weights import save_random_extractor
+from vpntk_dist.common import registry
+from vpntk_dist.engine.compute import Compute
+from vpntk_dist.engine.feature_map import FeatureMap
+from vpntk_dist.engine.presets import load_preset, make_recipe
+from vpntk_dist.engine.prompts import load_prompt
+from vpntk_dist.engine.rounds import rehearse
+from vpntk_dist.engine.weights import save_random_extractor
 from vpntk_dist.privacy.calibration import Guarantee
-from vpntk_dist.synthesis.prompts import load_prompt
 from vpntk_kernels.dispatch import watching
 
 triton = pytest.importorskip("triton")
@@ -86,7 +86,7 @@ def calls_of(name, stand_ins):
             yield replace(call, n=256, backward=call.op != "residual" and call.d > 1)
 
 
-@pytest.mark.parametrize("preset", plugins.choices("vpntk_dist.embedding.presets"))
+@pytest.mark.parametrize("preset", registry.PRESETS.names())
 def test_each_presets_own_shapes_compile_and_fit_on_hopper(preset, stand_ins):
     calls = list(calls_of(preset, stand_ins))
     with compiled_for(90) as launched:

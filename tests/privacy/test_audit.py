@@ -5,11 +5,10 @@ import pytest
 import torch
 
 from vpntk_dist import audit
-from vpntk_dist.checks.audit import epsilon_lower_bound
-from vpntk_dist.embedding import job
-from vpntk_dist.embedding.feature_map import FeatureMap
-from vpntk_dist.embedding.reader import Reader
-from vpntk_dist.embedding.views import mean
+from vpntk_dist.commands.checks.audit import epsilon_lower_bound
+from vpntk_dist.engine import job, views
+from vpntk_dist.engine.feature_map import FeatureMap
+from vpntk_dist.engine.reader import Reader
 from vpntk_dist.privacy.calibration import Guarantee
 from vpntk_dist.privacy.noise import add_noise
 
@@ -39,7 +38,7 @@ def no_normalisation(patch):
     def sums(self, rows, target):
         return rows.new_zeros(target.count, self.dim).index_add(0, target.groups, rows * target.weights[:, None])
 
-    patch.setattr(mean.Mean, "sums", sums)
+    patch.setattr(views.Mean, "sums", sums)
 
 
 def batch_statistics(patch):
@@ -64,7 +63,7 @@ def a_resumed_run_draws_again(patch):
 
 
 def an_understated_sensitivity(patch):
-    patch.setattr(mean.Mean, "sensitivity", lambda self, adjacency: 0.5)
+    patch.setattr(views.Mean, "sensitivity", lambda self, adjacency: 0.5)
 
 
 @pytest.mark.parametrize(

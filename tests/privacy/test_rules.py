@@ -10,11 +10,11 @@ import torch
 
 from support import CLASSES, PRESETS, SMALL, charges, exact_sums, flat, make_reader, make_shards, pictures
 from vpntk_dist import UserError, embed, fit, pack, sample
-from vpntk_dist.checks import neighbours
+from vpntk_dist.commands.checks import neighbours
 from vpntk_dist.common.ranks import Ranks
-from vpntk_dist.embedding import job, private_pass
-from vpntk_dist.embedding.release import Release
+from vpntk_dist.engine import job, private_pass
 from vpntk_dist.privacy.noise import add_noise
+from vpntk_dist.release.release import Release
 from vpntk_shards import write_folders, write_shards
 
 
@@ -65,7 +65,7 @@ def test_rule_3_no_sample_affects_another(preset, tmp_path, extractor):
         (folder := tmp_path / str(number)).mkdir()
         write_shards([(other, 1), *((image, 0) for image in images)], folder, CLASSES)
         by_class = {name: t for name, t in exact_sums(folder, preset, extractor).items() if len(t) > 1}
-        # A sample's gradient reaches every class's row of the teacher's head.
+        # A sample's gradient reaches every class's row of the classifier's head.
         by_class = {name: t for name, t in by_class.items() if not name.startswith("teacher_step")}
         sums.append(flat({name: t[0] for name, t in by_class.items()}))
     assert torch.equal(*sums)

@@ -15,12 +15,11 @@ from vpntk_dist.common import seeds
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.storage import digest
 from vpntk_dist.common.tensors import read_tensors
-from vpntk_dist.embedding.feature_map import Compute
-from vpntk_dist.embedding.reader import Reader
-from vpntk_dist.embedding.release import Release
+from vpntk_dist.engine.feature_map import Compute, open_feature_map
+from vpntk_dist.engine.model import Model
+from vpntk_dist.engine.reader import Reader
 from vpntk_dist.evaluation import cnn
-from vpntk_dist.synthesis.fit import open_feature_map
-from vpntk_dist.synthesis.model import Model
+from vpntk_dist.release.release import Release
 from vpntk_shards import open_shards
 
 V1 = Path(__file__).parent / "v1"

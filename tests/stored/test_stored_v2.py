@@ -11,12 +11,11 @@ from vpntk_dist import embed, fit, inspect
 from vpntk_dist.common import seeds
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.tensors import read_tensors
-from vpntk_dist.embedding.feature_map import Compute
-from vpntk_dist.embedding.reader import Reader
-from vpntk_dist.embedding.release import Release
-from vpntk_dist.synthesis.fit import open_feature_map
-from vpntk_dist.synthesis.model import Model
-from vpntk_dist.teacher.model import Teacher
+from vpntk_dist.engine.feature_map import Compute, open_feature_map
+from vpntk_dist.engine.model import Model
+from vpntk_dist.engine.reader import Reader
+from vpntk_dist.methods.classifier.model import Classifier
+from vpntk_dist.release.release import Release
 from vpntk_shards import open_shards
 
 V2 = Path(__file__).parent / "v2"
@@ -32,8 +31,8 @@ def test_a_release_keeps_its_feature_map(tmp_path):
 
 
 def test_a_release_keeps_its_teacher():
-    teacher = Teacher.from_release(Release.load(V2 / "release"))
-    assert torch.allclose(teacher(OUTPUTS["steered"]), OUTPUTS["teacher"], rtol=0, atol=1e-2)
+    classifier = Classifier.from_release(Release.load(V2 / "release"))
+    assert torch.allclose(classifier(OUTPUTS["steered"]), OUTPUTS["teacher"], rtol=0, atol=1e-2)
 
 
 def test_a_model_keeps_its_output():

@@ -6,10 +6,10 @@ import torch
 
 from support import PRESETS, SMALL, exact_sums, make_shards, weights_of
 from vpntk_dist import UserError, embed, evaluate, fit, sample
-from vpntk_dist.embedding.release import Release
+from vpntk_dist.engine.training import Trainer
 from vpntk_dist.evaluation.image_sets import load_pixels
-from vpntk_dist.synthesis.generators import DifferentiableGenerator
-from vpntk_dist.synthesis.training import Trainer
+from vpntk_dist.generators import DifferentiableGenerator
+from vpntk_dist.release.release import Release
 from vpntk_shards import open_shards, write_shards
 
 QUICK = {"batch_size": 24, "bank": 8}

@@ -1,8 +1,8 @@
 import torch
 
 from vpntk_dist import fit
-from vpntk_dist.embedding.release import Release
-from vpntk_dist.synthesis.model import Model
+from vpntk_dist.engine.model import Model
+from vpntk_dist.release.release import Release
 
 
 def test_classes_that_lie_far_apart_keep_their_means(release_of, tmp_path):

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from vpntk_dist.common import seeds
-from vpntk_dist.synthesis.objective import Objective
-from vpntk_dist.synthesis.prompts.critic import Reweighted
+from vpntk_dist.engine.objective import Objective
+from vpntk_dist.methods.rivals.prompts import Reweighted
 
 TARGETS = {"a": seeds.normal((2, 5), "a"), "b": seeds.normal((1, 3), "b")}
 TARGET = torch.cat([TARGETS["a"].flatten(), 2 * TARGETS["b"].flatten()])

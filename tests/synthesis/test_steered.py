@@ -7,15 +7,14 @@ import pytest
 import torch
 
 from vpntk_dist import embed, fit
-from vpntk_dist.appearance.canvas import Canvas
-from vpntk_dist.appearance.estimates import Estimates
-from vpntk_dist.embedding.feature_map import Compute, signal_names
-from vpntk_dist.embedding.release import Release
+from vpntk_dist.engine.feature_map import Compute, open_feature_map, signal_names
+from vpntk_dist.engine.model import Model
+from vpntk_dist.methods.images import steered
+from vpntk_dist.methods.images.canvas import Canvas
+from vpntk_dist.methods.images.estimates import Estimates
+from vpntk_dist.methods.images.fields import flattened
 from vpntk_dist.privacy.register import public_data
-from vpntk_dist.synthesis.fields import flattened
-from vpntk_dist.synthesis.fit import open_feature_map
-from vpntk_dist.synthesis.model import Model
-from vpntk_dist.synthesis.prompts import steered
+from vpntk_dist.release.release import Release
 from vpntk_shards import write_shards
 
 SIDE = 16
@@ -24,7 +23,7 @@ SIDE = 16
 def gratings(count):
     """A bright half, left or right at random, under stripes of random phase: flat in one class, upright in the other.
 
-    The classes have one mean, so only second moments and the teacher can tell them apart.
+    The classes have one mean, so only second moments and the classifier can tell them apart.
     """
     rng, axis = np.random.default_rng(0), np.arange(SIDE)
     for number in range(count):
@@ -52,7 +51,7 @@ def draw(prompt, count=256):
 
 def test_the_teacher_moves_samples_to_their_own_side(folder):
     prompt = Model.load(folder / "model").prompt
-    own = prompt.sites[0]  # With one Gaussian for both classes, only the teacher knows them.
+    own = prompt.sites[0]  # With one Gaussian for both classes, only the classifier knows them.
     for tensor in (own.means, own.offsets, own.roots, own.spread):
         tensor[1] = tensor[0] = tensor.mean(0)
 

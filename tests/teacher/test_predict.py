@@ -11,9 +11,9 @@ from PIL import Image
 
 from support import CLASSES, pictures
 from vpntk_dist import ShardError, UserError, export, inspect, predict
-from vpntk_dist.embedding.release import Release
-from vpntk_dist.teacher.model import Teacher
-from vpntk_dist.teacher.predicting import as_text
+from vpntk_dist.commands.predict import as_text
+from vpntk_dist.methods.classifier.model import Classifier
+from vpntk_dist.release.release import Release
 
 
 def rows_of(path):
@@ -65,7 +65,7 @@ def test_plain_pytorch_runs_an_export(sites, release_of, extractor, tmp_path):
     for name, release in releases.items():
         result = export(release, tmp_path / name, extractor=extractor)
         images = torch.rand(3, 3, result.size, result.size, generator=torch.Generator().manual_seed(0))
-        expected[name] = Teacher.from_release(Release.load(release), extractor)(images)
+        expected[name] = Classifier.from_release(Release.load(release), extractor)(images)
         with zipfile.ZipFile(result.classifier) as archive:
             for member in archive.namelist():
                 data = archive.read(member)

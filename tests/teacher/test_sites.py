@@ -6,12 +6,12 @@ import torch
 
 from support import CLASSES, PRESETS, charges, make_shards
 from vpntk_dist import UserError, embed, fit, inspect, merge, plan, predict, sample
-from vpntk_dist.embedding.compute import Compute
-from vpntk_dist.embedding.feature_map import FeatureMap
-from vpntk_dist.embedding.recipe import Recipe, ViewSpec
-from vpntk_dist.embedding.release import Release
+from vpntk_dist.commands.sites.merging import pooled
+from vpntk_dist.engine.compute import Compute
+from vpntk_dist.engine.feature_map import FeatureMap
 from vpntk_dist.privacy.calibration import Guarantee
-from vpntk_dist.sites.pooling import pooled
+from vpntk_dist.release.recipe import Recipe, ViewSpec
+from vpntk_dist.release.release import Release
 
 
 def other_site(release, out):

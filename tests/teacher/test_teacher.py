@@ -7,17 +7,17 @@ import torch.nn.functional as F
 
 from support import make_shards
 from vpntk_dist import embed
-from vpntk_dist.embedding.compute import Compute
-from vpntk_dist.embedding.feature_map import FeatureMap
-from vpntk_dist.embedding.presets import resolve
-from vpntk_dist.embedding.recipe import Preset
-from vpntk_dist.embedding.release import Release
+from vpntk_dist.engine.compute import Compute
+from vpntk_dist.engine.feature_map import FeatureMap
+from vpntk_dist.engine.presets import resolve
+from vpntk_dist.methods.classifier.forecast import try_classifier
+from vpntk_dist.methods.classifier.model import Classifier
+from vpntk_dist.methods.classifier.recall import class_recall
+from vpntk_dist.methods.classifier.rounds import CONFUSION, WAVELETS, classifier_rounds
+from vpntk_dist.methods.classifier.scattering import Scattering
 from vpntk_dist.privacy.calibration import Guarantee
-from vpntk_dist.teacher.model import Teacher
-from vpntk_dist.teacher.plan import CONFUSION, WAVELETS, teacher_rounds
-from vpntk_dist.teacher.recall import class_recall
-from vpntk_dist.teacher.scattering import Scattering
-from vpntk_dist.teacher.trial import try_teacher
+from vpntk_dist.release.recipe import Preset
+from vpntk_dist.release.release import Release
 
 
 def stripes(count, classes, seed, side=32):
@@ -31,12 +31,12 @@ def stripes(count, classes, seed, side=32):
 
 def tried(images, labels, epsilon, units=None):
     classes = int(labels.max()) + 1
-    preset = Preset(lambda setup: teacher_rounds(setup, 1), "")
+    preset = Preset(lambda setup: classifier_rounds(setup, 1), "")
     recipe, _ = resolve("own", preset, 32, None, 0, classes=classes, channels=1)
     feature_map = FeatureMap(recipe, classes, Compute(torch.device("cpu")))
     blank = Release(recipe, Guarantee(epsilon), tuple(map(str, range(classes))), {})
     units = torch.ones(len(labels)) if units is None else units
-    return try_teacher(feature_map, blank, feature_map.signals(images, [WAVELETS]), labels, units)
+    return try_classifier(feature_map, blank, feature_map.signals(images, [WAVELETS]), labels, units)
 
 
 @pytest.fixture(scope="module")
@@ -66,14 +66,14 @@ def test_wavelets_have_finite_gradients_at_any_size_even_on_flat_images(side):
 @pytest.mark.parametrize("side", [32, 64])
 def test_it_learns_textures_at_epsilon_one(release, side):
     images, labels = stripes(100, 4, 1, side)
-    assert (Teacher.from_release(release)(images).argmax(1) == labels).float().mean() > 0.9
+    assert (Classifier.from_release(release)(images).argmax(1) == labels).float().mean() > 0.9
 
 
 def test_its_config_and_state_restore_it(release):
-    teacher, images = Teacher.from_release(release), stripes(4, 4, 1)[0].requires_grad_()
-    copy = Teacher(teacher.config)
-    copy.load_state_dict(teacher.state_dict())
-    assert torch.equal(copy(images), teacher(images))
+    classifier, images = Classifier.from_release(release), stripes(4, 4, 1)[0].requires_grad_()
+    copy = Classifier(classifier.config)
+    copy.load_state_dict(classifier.state_dict())
+    assert torch.equal(copy(images), classifier(images))
     torch.testing.assert_close(copy.features(images).norm(dim=1), torch.ones(4))
     assert torch.autograd.grad(copy(images)[:, 0].sum(), images)[0].abs().sum() > 0
 
@@ -81,7 +81,7 @@ def test_its_config_and_state_restore_it(release):
 @pytest.mark.parametrize(("units", "epsilon"), [(1e-6, 0.1), (1e5, 10)])
 def test_the_step_size_holds_from_pure_noise_to_millions(units, epsilon):
     images, labels = stripes(120, 12, 0)
-    logits = Teacher.from_release(tried(images, labels, epsilon, torch.full((120,), units)))(images)
+    logits = Classifier.from_release(tried(images, labels, epsilon, torch.full((120,), units)))(images)
     assert logits.isfinite().all()
     assert F.cross_entropy(logits, labels) < 0.3 if units > 1 else logits.abs().max() < 20
 
@@ -89,7 +89,7 @@ def test_the_step_size_holds_from_pure_noise_to_millions(units, epsilon):
 def test_uneven_classes_set_the_prior_and_balanced_drops_it():
     images, labels = stripes(200, 2, 0)
     release = tried(images, labels, 3, torch.where(labels == 0, 50.0, 2.5))
-    usual, balanced = Teacher.from_release(release), Teacher.from_release(release, balanced=True)
+    usual, balanced = Classifier.from_release(release), Classifier.from_release(release, balanced=True)
     assert 2 < usual.prior[0] - usual.prior[1] < 3.3
     torch.testing.assert_close(usual(images) - usual.prior, balanced(images))
     assert (usual(images).argmax(1) == labels).float().mean() > 0.95

@@ -1,1 +1,1 @@
-"""What every part needs: errors, files, public randomness, ranks and plugins."""
+"""What every part needs: errors, files, public randomness, ranks and the registry."""

@@ -6,8 +6,8 @@ from torch import Tensor
 from vpntk_dist.common import seeds
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.storage import Json
-from vpntk_dist.embedding.extractors import POOLED, load_extractor
-from vpntk_dist.embedding.weights import Weights
+from vpntk_dist.engine.extractors import POOLED, load_extractor
+from vpntk_dist.engine.weights import Weights
 from vpntk_dist.evaluation.image_sets import pixel_rows
 from vpntk_dist.evaluation.metrics import NEIGHBOURS, covered, frechet_distance
 from vpntk_shards import ShardSet

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.ranks import Ranks
-from vpntk_dist.embedding.extractors import POOLED
-from vpntk_dist.embedding.feature_map import PIXELS, Compute, FeatureMap
-from vpntk_dist.embedding.reader import Reader
-from vpntk_dist.embedding.recipe import ExtractorSpec, Recipe
-from vpntk_dist.embedding.weights import Weights
+from vpntk_dist.engine.extractors import POOLED
+from vpntk_dist.engine.feature_map import PIXELS, Compute, FeatureMap
+from vpntk_dist.engine.reader import Reader
+from vpntk_dist.engine.weights import Weights
+from vpntk_dist.release.recipe import ExtractorSpec, Recipe
 from vpntk_shards import Reading, ShardSet, open_shards, pack, splits
 
 logger = logging.getLogger("vpntk")

@@ -10,10 +10,10 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
 from vpntk_dist.common.storage import Json, write_bytes
+from vpntk_dist.engine import features_file
+from vpntk_dist.engine.model import read_description
+from vpntk_dist.engine.sampling import FOLDERS, PREVIEW_CLASSES, sheet
 from vpntk_dist.privacy.calibration import SENSITIVITY, WEAK_EPSILON, epsilon_for
-from vpntk_dist.synthesis import features_file
-from vpntk_dist.synthesis.model import read_description
-from vpntk_dist.synthesis.sample import FOLDERS, PREVIEW_CLASSES, sheet
 from vpntk_shards import decode_square, folder_name, open_shards
 
 _ROWS = 2

@@ -10,15 +10,15 @@ import triton.language as tl
 from gpu.pretend.device import counts
 from support import make_shards
 from vpntk_dist import embed, fit, predict, sample
-from vpntk_dist.checks import preflight
-from vpntk_dist.checks.made_up import on_made_up_images
-from vpntk_dist.common import plugins
+from vpntk_dist.commands.checks.made_up import on_made_up_images
+from vpntk_dist.common import registry
 from vpntk_dist.common.ranks import Ranks
-from vpntk_dist.embedding.presets import load_preset
-from vpntk_dist.embedding.release import Release
-from vpntk_dist.embedding.weights import save_random_extractor
-from vpntk_dist.synthesis.prompts import load_prompt
-from vpntk_dist.synthesis.training import Trainer
+from vpntk_dist.engine import preflight
+from vpntk_dist.engine.presets import load_preset
+from vpntk_dist.engine.prompts import load_prompt
+from vpntk_dist.engine.training import Trainer
+from vpntk_dist.engine.weights import save_random_extractor
+from vpntk_dist.release.release import Release
 from vpntk_kernels.launch import launch
 from vpntk_kernels.tiles import Tile
 
@@ -33,7 +33,7 @@ UNORDERED = {
 def all_cases(folder):
     preflight.compare = cache(preflight.compare)  # Its launches are the same for every preset.
     extractor = save_random_extractor(folder / "extractor", "test_resnet")
-    presets = plugins.choices("vpntk_dist.embedding.presets")
+    presets = registry.PRESETS.names()
     whole = {preset: partial(through_all_steps, preset, extractor, folder / preset) for preset in presets}
     return whole | {fault.__name__: fault for fault in (none_for_a_float, cpu_operand, cpu_pointer, cpu_generator)}
 

@@ -1,1 +1,0 @@
-"""What each class looks like: a Gaussian over styles and layouts, released in rounds beside the teacher."""

@@ -1,0 +1,126 @@
+"""`bench`: the kernels, the private pass and a step of `fit`, each beside its peers, and every preset."""
+
+import logging
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from matplotlib.figure import Figure
+from torch.profiler import profile as profiling
+from torch.profiler import record_function
+
+from vpntk_dist.commands import command
+from vpntk_dist.commands.bench.fitting import fit_steps
+from vpntk_dist.commands.bench.kernel import kernel_rows
+from vpntk_dist.commands.bench.presets import preset_rows
+from vpntk_dist.commands.bench.private_pass import made_up_shards, pass_rates
+from vpntk_dist.commands.bench.settings import BenchResult, BenchSettings
+from vpntk_dist.commands.bench.timing import rate
+from vpntk_dist.commands.bench.utility import utility
+from vpntk_dist.commands.embed import compile_extractor
+from vpntk_dist.common.machine import device_name
+from vpntk_dist.common.ranks import Ranks
+from vpntk_dist.common.storage import Json, write_json
+from vpntk_dist.engine.extractors import POOLED
+from vpntk_dist.engine.feature_map import Compute, FeatureMap
+from vpntk_dist.engine.presets import make_recipe
+from vpntk_dist.engine.reader import Reader
+from vpntk_dist.engine.weights import save_random_extractor
+from vpntk_kernels import tuning
+from vpntk_shards import open_shards
+
+logger = logging.getLogger("vpntk")
+#: Made-up images for each rank.
+_IMAGES = {"cuda": 32_768, "cpu": 256}
+
+
+@command(BenchSettings)
+def bench(settings: BenchSettings) -> BenchResult:
+    """Measure rates with random weights and no download. Only made-up images are ever released.
+
+    Under torchrun the ranks share the private pass, and rank 0 runs the rest. Earlier figures in `out` are replaced.
+    """
+    if settings.suite == "utility":
+        return BenchResult(utility=utility(settings))
+    ranks, out, shards, only, quick = Ranks.join(), Path(settings.out), settings.shards, settings.only, settings.quick
+    given = None if shards is None else ranks.each(lambda: open_shards(shards))
+    ranks.main(lambda: out.mkdir(parents=True, exist_ok=True))
+    traced: dict[str, Callable[[], object]] = {}
+    result: Json = {"device": device_name(ranks.device), "ranks": ranks.size, "torch": str(torch.__version__)}
+    if "kernel" in only:
+        logger.info("Timing the kernels")
+        result["kernel"] = ranks.main(lambda: kernel_rows(ranks.device, quick))
+    with tempfile.TemporaryDirectory() as scratch, tuning() as choices:
+        extractor = save_random_extractor(Path(scratch) / "extractor", "test_resnet" if quick else "resnet18")
+        recipe, weights = make_recipe("paper", 32 if quick else 256, extractor, 0)
+        feature_map = FeatureMap(recipe, len(given.manifest.classes) if given else 2, Compute(ranks.device), weights)
+        if "private-pass" in only:
+            logger.info("Timing the private pass")
+            count = (16 if quick else _IMAGES[ranks.device.type]) * ranks.size
+            # Every rank makes the same shards for itself, so that nodes need no folder in common.
+            source = given or open_shards(made_up_shards(Path(scratch), count))
+            assert weights is not None
+            compile_extractor(feature_map, source.manifest.count // ranks.size)
+            rates = pass_rates(source, feature_map, weights, ranks, rounds=1 if quick else 3)
+            result["private_pass"] = {"images": source.manifest.count, "size": recipe.size, "images_per_s": rates}
+            traced["private pass"] = lambda: _one_block(Reader(source, feature_map))
+        if "fit" in only and ranks.is_main:
+            logger.info("Timing fit")
+            steps = fit_steps(feature_map, 8 if quick else None)
+            rates = {name: rate(step, 1, ranks.device, 0.01 if quick else 2) for name, step in steps.items()}
+            result["fit"] = {"steps_per_s": rates}
+            traced["fit"] = lambda: [steps["vpntk"]() for _ in range(5)]
+        if "presets" in only:
+            result["presets"] = ranks.main(lambda: preset_rows(ranks.device, quick, Path(scratch) / "presets"))
+        if settings.profile:
+            result["trace"] = ranks.main(lambda: _trace(traced, out / "trace.json"))
+    if choices:
+        result["tuning"] = choices
+    result["plot"] = str(out / "bench.png")
+    ranks.main(lambda: save_plot(result, out / "bench.png"))
+    ranks.main(lambda: write_json(out / "bench.json", "benchmark", result))
+    return BenchResult(result)
+
+
+def _one_block(reader: Reader) -> None:
+    for _, batches in reader.read([0], [POOLED]):
+        for batch in batches:
+            reader.feature_map.sums(reader.feature_map.recipe.views, batch.signals, batch.labels, batch.usable.float())
+
+
+def _trace(parts: dict[str, Callable[[], object]], path: Path) -> str:
+    with profiling() as trace:
+        for name, work in parts.items():
+            with record_function(name):
+                work()
+    trace.export_chrome_trace(str(path))
+    return str(path)
+
+
+def save_plot(result: Json, path: Path) -> None:
+    """One panel for each piece of work, with our own bar in colour."""
+    panels = {
+        "{op}, {dtype}, n {n}, d {d}, {classes} classes: samples/s".format(**row): row["samples_per_s"]
+        for row in result.get("kernel", [])
+    }
+    if "private_pass" in result:
+        panels["private pass: images/s"] = result["private_pass"]["images_per_s"]
+    if "fit" in result:
+        panels["fit: steps/s"] = result["fit"]["steps_per_s"]
+    for key, title in ("embed_images_per_s", "embed: images/s"), ("samples_per_s", "sample: samples/s"):
+        if "presets" in result:
+            panels[title] = {row["preset"]: row[key] for row in result["presets"]}
+    rows = -(-len(panels) // 2)
+    figure = Figure((11, 0.5 + 2 * rows), layout="constrained")
+    figure.suptitle(result["device"])
+    for place, (title, rates) in enumerate(panels.items(), 1):
+        known = {name: rate for name, rate in rates.items() if rate is not None}
+        axes = figure.add_subplot(rows, 2, place)
+        colours = ["#1f5fa8" if name in ("triton", "twin", "vpntk") else "#b5b5b5" for name in known]
+        axes.bar_label(axes.barh(list(known), list(known.values()), color=colours), fmt="{:,.0f}", padding=3)
+        axes.set_title(title, fontsize=10, loc="left")
+        axes.set(xticks=[], xmargin=0.2)
+        axes.invert_yaxis()
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.savefig(path, dpi=130)

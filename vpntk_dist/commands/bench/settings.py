@@ -1,0 +1,86 @@
+"""The options of `bench utility`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from vpntk_dist.commands import Command, Result
+from vpntk_dist.commands.evaluate_settings import FROM_SCRATCH
+from vpntk_dist.commands.options import MAX_SIZE, Cached
+from vpntk_dist.commands.sample_settings import MAX_COUNT
+from vpntk_dist.commands.steps import COUNT
+from vpntk_dist.common.errors import UserError
+from vpntk_dist.common.options import option
+from vpntk_dist.privacy.calibration import MAX_EPSILON, MIN_EPSILON, SENSITIVITY
+
+SETS = ("fashion", "gender", "hair", "eurosat", "pneumonia")
+MEASURES = ("predict", "dinov2", *FROM_SCRATCH, "recall", "real")
+
+
+class UtilityOptions(Cached):
+    data: str | Path | None = option(
+        "DIR", "for utility: holds celeba/, eurosat/, fashion.npz and pneumoniamnist.npz, or some of them", default=None
+    )
+    sets: Sequence[str] = option("SET,…", "for utility: the data sets", default=SETS, choices=SETS)
+    epsilon: Sequence[float] = option(
+        "E,…", "for utility: the guarantees", default=(1.0, 10.0), low=MIN_EPSILON, high=MAX_EPSILON
+    )
+    adjacency: Sequence[str] = option(
+        "NAME,…",
+        "for utility: how neighbouring data sets differ",
+        default=tuple(SENSITIVITY),
+        choices=tuple(SENSITIVITY),
+    )
+    measures: Sequence[str] = option("NAME,…", "for utility: what is scored", default=MEASURES, choices=MEASURES)
+    repeats: int = option("N", "for utility: releases in each row", default=3, low=1, high=100)
+    preset: str = option("NAME", "for utility: a preset that makes images", default="images")
+    size: int = option("PX", "for utility: the images' side", default=32, low=1, high=MAX_SIZE)
+    count: int = option("N", "for utility: synthetic images from each release", default=COUNT, low=1, high=MAX_COUNT)
+
+
+PARTS = ("kernel", "private-pass", "fit", "presets")
+
+
+class BenchSettings(UtilityOptions, Command):
+    """Measure the kernels, the private pass, fit and every preset; or the accuracy on public data sets."""
+
+    function = "vpntk_dist.commands.bench.bench:bench"
+    on_all_ranks = True
+    out: str | Path = option("DIR", "where the figures, the plot and the trace go", default="bench", kw_only=False)
+    suite: str = option(
+        "speed|utility", "what is measured", default="speed", choices=("speed", "utility"), form="argument"
+    )
+    shards: str | Path | None = option(
+        "SHARDS", "real images, in place of made-up ones; nothing is released", default=None
+    )
+    only: Sequence[str] = option("PART,…", "the parts to run", default=PARTS, choices=PARTS)
+    quick: bool = option("", "small sizes, to check that it runs", default=False)
+    profile: bool = option("", "also write a trace for Perfetto", default=False)
+
+    def check(self) -> None:
+        if (self.suite == "utility") != (self.data is not None):
+            raise UserError("--data and utility go together: vpntk bench utility --data DIR.")
+        if self.suite == "utility" and (self.quick or self.profile or self.shards or self.only != PARTS):
+            raise UserError(
+                "--quick, --profile, --shards and --only are not for utility. "
+                "Choose a part of it with --sets, --epsilon, --adjacency, --measures and --repeats."
+            )
+        if not (self.sets and self.epsilon and self.adjacency and self.measures):
+            raise UserError("--sets, --epsilon, --adjacency and --measures each need at least one value.")
+        if not self.only:
+            raise UserError(f"--only names nothing. Choose from: {', '.join(PARTS)}.")
+
+
+class BenchResult(Result):
+    device: str
+    ranks: int
+    plot: str
+    #: One for each part that ran.
+    kernel: list[dict[str, Any]] | None
+    private_pass: dict[str, Any] | None
+    fit: dict[str, Any] | None
+    presets: list[dict[str, Any]] | None
+    #: On a GPU, what was chosen for each call of a kernel.
+    tuning: dict[str, str] | None
+    #: For utility: its `rows`, the sets that are `absent`, and the file of its `table`.
+    utility: dict[str, Any] | None

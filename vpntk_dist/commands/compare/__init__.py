@@ -1,0 +1,1 @@
+"""`compare`: several methods on one set of images."""

@@ -1,0 +1,163 @@
+"""`embed`: from shards to one charged release."""
+
+import logging
+import shutil
+from dataclasses import asdict, replace
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+
+from vpntk_dist.commands import command, format1
+from vpntk_dist.commands.dry_run import forecast
+from vpntk_dist.commands.embed_settings import EmbedOptions, EmbedResult, EmbedSettings
+from vpntk_dist.common.errors import UserError
+from vpntk_dist.common.locks import holding
+from vpntk_dist.common.ranks import Ranks
+from vpntk_dist.common.storage import Json, digest, require_new
+from vpntk_dist.common.tensors import checksum
+from vpntk_dist.engine.compute import Compute
+from vpntk_dist.engine.feature_map import FeatureMap
+from vpntk_dist.engine.job import Job
+from vpntk_dist.engine.ntk import with_network
+from vpntk_dist.engine.preflight import preflight
+from vpntk_dist.engine.presets import make_recipe
+from vpntk_dist.engine.reader import Reader
+from vpntk_dist.engine.rounds import check_sensitivity, rehearse, release_rounds
+from vpntk_dist.engine.weights import Weights
+from vpntk_dist.privacy.custody import checked_guarantee, warn_custodian
+from vpntk_dist.privacy.ledger import Ledger
+from vpntk_dist.privacy.ledger_search import find_ledger
+from vpntk_dist.release.plan import Plan, differences
+from vpntk_dist.release.recipe import Recipe
+from vpntk_dist.release.release import Release, describe_recipe
+from vpntk_kernels import tuning, uses_triton
+from vpntk_shards import ShardError, ShardSet, open_shards
+
+logger = logging.getLogger("vpntk")
+#: Compiling the extractor for a GPU takes seconds, and repays that from about this many images a rank.
+COMPILE_FROM = 500_000
+
+
+@command(EmbedSettings)
+def embed(settings: EmbedSettings) -> EmbedResult:
+    """Read the shards once and write one differentially private release. The same call resumes an interrupted one."""
+    ranks = Ranks.join()
+    shards = ranks.each(lambda: open_shards(settings.shards))
+    guarantee = ranks.each(lambda: checked_guarantee(shards, settings))
+    if not settings.dry_run:
+        ranks.main(lambda: require_new(Path(str(settings.out))))
+    reader = ranks.each(lambda: _reader(shards, *recipe_for(shards, settings), settings, ranks))
+    if settings.plan is not None:
+        ranks.each(lambda: require_planned(str(settings.plan), reader.feature_map.recipe, shards.manifest.classes))
+    ranks.agree([_key(reader, settings), settings.budget, settings.dry_run])
+    ranks.main(lambda: warn_custodian(shards, guarantee))
+    ledger = ranks.main(lambda: find_ledger(shards, settings, guarantee, write=not settings.dry_run))
+    if settings.dry_run:
+        return EmbedResult(ranks.main(lambda: forecast(reader, guarantee, ledger, settings.budget, ranks.size)))
+    # One at a time, so that two commands neither share a job nor both count on what is left of the budget.
+    with holding(Path(f"{ledger.path}.embed.lock"), ranks, f"another embed that is charged to {ledger.path}"):
+        return _release(reader, ledger, settings, ranks)
+
+
+def recipe_for(shards: ShardSet, options: EmbedOptions) -> tuple[Recipe, Weights | None]:
+    """The recipe that these options give. Of the shards, it knows only what is published."""
+    facts: Json = {"classes": len(shards.manifest.classes), "guarantee": options.guarantee()}
+    facts["channels"] = 1 if shards.manifest.grey else 3
+    recipe, weights = make_recipe(options.preset, options.size, options.extractor, options.seed, **facts)
+    recipe = replace(recipe, reading=shards.manifest.reading.as_json())
+    return with_network(recipe, options.ntk_network) if options.ntk_network else recipe, weights
+
+
+def compile_extractor(feature_map: FeatureMap, images: int) -> None:
+    if feature_map.recipe.extractor and images >= COMPILE_FROM and uses_triton("auto", feature_map.compute.device):
+        feature_map.extract = torch.compile(feature_map.extractor, dynamic=False)
+
+
+def _reader(shards: ShardSet, recipe: Recipe, weights: Weights | None, options: EmbedOptions, ranks: Ranks) -> Reader:
+    compute = Compute(ranks.device, options.backend, options.precision)
+    feature_map = FeatureMap(recipe, len(shards.manifest.classes), compute, weights)
+    check_sensitivity(feature_map, options.adjacency)
+    reader = Reader(shards, feature_map, options.batch_size, options.workers)
+    preflight(feature_map, feature_map.layers, reader.workers)
+    return reader
+
+
+def _key(reader: Reader, options: EmbedOptions) -> str:
+    """All that the sums depend on, beyond rounding. So a rerun may have another precision, or other folders."""
+    feature_map = reader.feature_map
+    terms = [describe_recipe(feature_map.recipe), checksum(feature_map.pinned()), asdict(options.guarantee())]
+    return digest([reader.shards.manifest.fingerprint, terms])
+
+
+def _release(reader: Reader, ledger: Ledger, settings: EmbedSettings, ranks: Ranks) -> EmbedResult:
+    shards, guarantee, out = reader.shards, settings.guarantee(), Path(str(settings.out))
+    ranks.main(lambda: require_new(out))
+    if older := ranks.main(lambda: format1.unfinished(shards, settings, out, ledger)):
+        job = older
+        logger.info("Finishing the release that an earlier version began, with its own views.")
+        reader = ranks.each(lambda: _reader(shards, *format1.recipe_for(settings), settings, ranks))
+    else:
+        job = ranks.main(lambda: Job.open(shards, _key(reader, settings), ledger, guarantee))
+    feature_map, classes = reader.feature_map, shards.manifest.classes
+    release = Release(feature_map.recipe, guarantee, classes, {}, pinned=feature_map.pinned())
+    try:
+        ranks.main(lambda: _admit(job, feature_map, settings.budget, out))
+        with tuning():
+            ranks.each(lambda: rehearse(feature_map, guarantee, classes, reader.batch_size).classes)
+        compile_extractor(feature_map, shards.manifest.count // ranks.size)
+        unreadable = release_rounds(reader, release, job, settings.cache, ranks)
+        totals = ranks.main(ledger.totals)
+        ranks.main(lambda: replace(release, record=public_record(job.charge, totals)).save(out))
+    except BaseException as error:
+        may_go_on = job.partials(0).exists() and not isinstance(error, UserError | ShardError)
+        if ranks.is_main and not (may_go_on or job.is_paid):
+            job.remove()
+        raise
+    ranks.each(job.remove)
+    if unreadable and ranks.is_main:
+        logger.warning("Private: %d images were unreadable or not finite, and added nothing.", unreadable)
+    terms = {**asdict(guarantee), "noise_std": guarantee.noise_std, "ledger": str(ledger.path)}
+    return EmbedResult(release=str(out), id=job.charge, **terms, **totals, private={"unreadable": unreadable})
+
+
+def public_record(charge: str, totals: Json) -> Json:
+    """What a statement needs in order to be signed. None of it depends on the images."""
+    total = {"epsilon": totals["epsilon_spent"], "delta": totals["ledger_delta"], "releases": totals["releases"]}
+    return {"id": charge, "date": datetime.now(UTC).date().isoformat(), "version": version("vpntk"), "ledger": total}
+
+
+def _admit(job: Job, feature_map: FeatureMap, budget: float | None, out: Path) -> None:
+    """Refuse before the pass what the ledger or the disks would refuse after it."""
+    if budget is not None:
+        job.ledger.limit(job.guarantee, budget)
+    if job.is_paid:
+        logger.info("Going on from round %d, at no further cost.", job.done + 1)
+        return
+    job.ledger.admit(job.guarantee)
+    size = 8 * sum(feature_map.groups(view.spec) * view.dim for view in feature_map.views.values())
+    for folder in (job.folder, next(parent for parent in out.resolve().parents if parent.exists())):
+        if shutil.disk_usage(folder).free < 3 * size + 2**20:
+            raise UserError(
+                f"The disk of {folder} lacks the {3 * size / 1e6 + 1:,.0f} MB that this release needs. Free some."
+            )
+
+
+def require_planned(path: str | Path, recipe: Recipe, classes: tuple[str, ...]) -> None:
+    """Refuse, before any charge, a release that could not be merged with the other sites'."""
+    planned = Plan.load(path)
+    if classes != planned.classes:
+        raise UserError(
+            f"These shards have the classes {list(classes)}, and the plan has {list(planned.classes)}. "
+            "Pack them again with the plan's, in that order, as --classes. A class may be empty at a site."
+        )
+    different = differences(planned.recipe, describe_recipe(recipe))
+    if "channels" in different:
+        kind, fix = ("grey", "without") if recipe.channels == 1 else ("in colour", "with")
+        raise UserError(f"These shards are {kind}, and the plan's are not. Pack them again {fix} --grey.")
+    if different:
+        raise UserError(
+            f"This release would differ from the plan in its {', '.join(different)}. "
+            "Use the version of vpntk and the extractor that the plan was made with."
+        )

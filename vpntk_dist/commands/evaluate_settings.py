@@ -1,0 +1,67 @@
+"""The settings and the result of `evaluate`."""
+
+from pathlib import Path
+from typing import Any
+
+from vpntk_dist.commands import Command, Result
+from vpntk_dist.commands.options import MAX_SIZE, Cached, Seeded
+from vpntk_dist.common.options import option
+
+#: The classifiers that need images, and no pretrained weights.
+FROM_SCRATCH = ("cnn", "resnet")
+
+
+class EvaluateOptions(Cached, Seeded):
+    classifier: str | None = option(
+        "",
+        "what is trained (default: cnn for images, linear for features)",
+        default=None,
+        choices=("linear", *FROM_SCRATCH),
+    )
+    size: int | None = option(
+        "PX", "the side at which images are compared (default: the synthetic set's)", default=None, low=1, high=MAX_SIZE
+    )
+    extractor: str | None = option(
+        "NAME",
+        "for the linear classifier; none gives it pixels (default: ResNet-18, or the one that a feature set names)",
+        default=None,
+        may_be_path=True,
+    )
+    fidelity: int = option(
+        "N", "images for the Fréchet distance, precision and recall; 0 skips them", default=500, low=0
+    )
+    fidelity_extractor: str | None = option(
+        "NAME", "their space (default facebook/dinov2-small)", default=None, may_be_path=True
+    )
+
+
+class EvaluateSettings(EvaluateOptions, Command):
+    """Train on a synthetic set, and score on real images."""
+
+    function = "vpntk_dist.commands.evaluate:evaluate"
+    synthetic: str | Path = option(
+        "SYNTHETIC", "what sample wrote, or real shards for real data's score", kw_only=False, form="argument"
+    )
+    test: str | Path = option("SHARDS", "real test images")
+    train: str | Path | None = option(
+        "SHARDS", "the real training images, to find test images that repeat them or show their persons", default=None
+    )
+
+
+class EvaluateResult(Result):
+    """Private: measured on real data."""
+
+    accuracy: float
+    balanced_accuracy: float
+    auroc: float | None
+    recall: dict[str, float | None]
+    #: 95% intervals, as [low, high] under the names of the four measures above.
+    intervals: dict[str, Any]
+    classifier: str
+    size: int
+    test_images: int
+    fidelity: dict[str, float] | None
+    #: With `train`: how many test images overlap with it, and the scores without them.
+    overlap: dict[str, Any] | None
+    #: With `train`: how often its images repeat.
+    copies: dict[str, float] | None

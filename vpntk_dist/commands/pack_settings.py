@@ -1,0 +1,90 @@
+"""The settings and the results of `pack` and `index`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from vpntk_dist.commands import Command, Result
+from vpntk_dist.commands.options import NEW_FOLDER
+from vpntk_dist.common.options import option
+from vpntk_dist.privacy.options import Ledgered
+
+SOURCE = "class folders, a CelebA root, images with --labels, Parquet, or a MedMNIST .npz"
+
+
+class ImageOptions(Ledgered):
+    """What `pack` and `index` share."""
+
+    grey: bool = option("", "read the images as one channel; for X-rays, MRI and other grey sets", default=False)
+    min_readable: float = option(
+        "F", "refuse the images if a smaller share can be read", default=0.5, positive=True, low=0, high=1, free=True
+    )
+
+
+class PackOptions(ImageOptions):
+    task: str | None = option(
+        "FINDING|gender|hair", "make the classes not_FINDING and FINDING, or CelebA's", default=None
+    )
+    split: str | None = option("train|valid|test", "where the source has splits (default train)", default=None)
+    labels: str | Path | None = option(
+        "FILE", "a table of files, labels and, if known, persons: CSV, TSV, JSONL, Parquet or xlsx", default=None
+    )
+    classes: Sequence[str] | None = option("A,B,…", "declare the class names, in index order", default=None)
+    persons: str | Path | None = option("FILE", "a table of files and persons", default=None)
+    file_column: str | None = option("NAME", "the column of file names or ids (default file)", default=None)
+    label_column: str | None = option(
+        "NAME|A,B,…", "the column of labels (default label), or one column of flags for each class", default=None
+    )
+    person_column: str | None = option("NAME", "the column of persons (default person)", default=None)
+    split_column: str | None = option("NAME", "the column of splits (default split)", default=None)
+    no_persons: bool = option("", "take no persons from a column or from DICOM's PatientID", default=False)
+    range: Sequence[float] | None = option(
+        "LOW,HIGH", "the public values that become black and white, such as --range=-1000,1000", default=None
+    )
+    bands: Sequence[int] | None = option(
+        "R,G,B", "the bands of a multispectral file, counted from 1; or one, for grey", default=None
+    )
+    shard_size: int = option("IMAGES", "images in each tar", default=4096)
+    test_fraction: float | None = option("F", "the share of images, or of persons, set aside for testing", default=None)
+    copies_as_one: bool = option("", "pack each picture once, so that its copies are one unit", default=False)
+
+
+class PackSettings(PackOptions, Command):
+    """Turn labelled images into private shards."""
+
+    function = "vpntk_dist.commands.pack:pack"
+    source: str | Path = option("SOURCE", SOURCE, kw_only=False, form="argument")
+    out: str | Path = option("SHARDS", NEW_FOLDER, kw_only=False)
+    test_out: str | Path | None = option("SHARDS", "where --test-fraction goes", default=None)
+
+
+class PackResult(Result):
+    """Private: it holds exact counts and file names."""
+
+    private: str
+    shards: str
+    count: int
+    test_count: int
+    classes: list[str]
+    class_counts: list[int]
+    persons: int | None
+    missing: int
+    left_out: int
+    skipped: list[str]
+    unreadable: list[str]
+    unreadable_by_cause: dict[str, list[str]]
+    duplicates: list[list[str]]
+    most_copies: int
+    copies_dropped: int
+    linked: list[str]
+    contact_sheet: str | None
+    notes: list[str]
+
+
+class IndexSettings(ImageOptions, Command):
+    """Write a manifest for WebDataset tars that already exist."""
+
+    function = "vpntk_dist.commands.pack:index"
+    tars: str | Path = option("TARS", "a folder or fsspec URL", kw_only=False, form="argument")
+    out: str | Path = option("SHARDS", NEW_FOLDER, kw_only=False)
+    classes: Sequence[str] = option("A,B,…", "the class names, in index order")
+    persons: str | Path | None = option("FILE", "a table of files and persons", default=None)

@@ -1,0 +1,1 @@
+"""`run` and `demo`, and the chain of steps that `sweep` and `compare` share with them."""

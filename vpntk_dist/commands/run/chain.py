@@ -1,0 +1,137 @@
+"""The five steps from images to scores. `run` and `sweep` differ only in the folder that they give it."""
+
+import logging
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Protocol
+
+from vpntk_dist.commands.embed import embed
+from vpntk_dist.commands.evaluate import class_indices, evaluate
+from vpntk_dist.commands.fit import check_generator, fit
+from vpntk_dist.commands.pack import pack
+from vpntk_dist.commands.pack_settings import PackOptions
+from vpntk_dist.commands.run.inputs import Inputs, absolute, is_packed
+from vpntk_dist.commands.run.rehearsal import check_steps, rehearse_steps
+from vpntk_dist.commands.sample import sample
+from vpntk_dist.commands.steps import Steps
+from vpntk_dist.common.ranks import Ranks
+from vpntk_dist.common.storage import Json, write_json
+from vpntk_dist.privacy.custody import checked_guarantee
+from vpntk_dist.privacy.ledger_search import find_ledger
+from vpntk_shards import open_shards, source_state
+
+logger = logging.getLogger("vpntk")
+#: What the steps make.
+SHARDS, TEST, RELEASE, MODEL, SYNTHETIC, SCORES = "shards", "test", "release", "model", "synthetic", "scores"
+#: In a step's recorded options, the digest of the files that it read.
+STATE = "state"
+
+
+class Folder(Protocol):
+    """Where the outputs go. Only rank 0 calls it."""
+
+    @property
+    def private(self) -> Path: ...
+
+    @property
+    def ledger(self) -> Path | None:
+        """The ledger of images that have none yet, if it is not to lie beside the shards."""
+
+    def place(self, made: str) -> Path: ...
+
+    def is_due(self, made: str, options: Json) -> bool:
+        """Whether an output is still to be made. One that exists must have been made with these options."""
+
+
+@dataclass(frozen=True)
+class Chain:
+    inputs: Inputs
+    steps: Steps
+    folder: Folder
+    ranks: Ranks
+
+    def check(self) -> None:
+        """Find the mistakes that need no shards."""
+        self.inputs.check(self.steps)
+        check_steps(self.steps)
+
+    def pack(self) -> tuple[str | Path, str | Path | None]:
+        """The training shards, and the test shards if there are any. This spends nothing."""
+        ranks, inputs, options = self.ranks, self.inputs, self.steps.pack
+        real: str | Path | None = None if options.test_fraction is None else self.place(TEST)
+        shards = self._packed(inputs.source, SHARDS, options, test_out=real)
+        if real is None and (found := ranks.main(lambda: inputs.find_test(shards, options))):
+            real = self._packed(found[0], TEST, found[1])
+        if real is not None:
+            ranks.main(lambda: class_indices(open_shards(shards).manifest.classes, open_shards(real)))
+        return shards, real
+
+    def rehearse(self, shards: str | Path, real: str | Path | None) -> None:
+        """Find all other mistakes that can be known before the charge, by fitting and sampling a made-up release."""
+        ranks, steps = self.ranks, self.steps
+        ranks.main(lambda: checked_guarantee(open_shards(shards), steps.embed))
+        if not ranks.main(self.place(MODEL).exists):
+            packings = [{"shards": str(place)} for place in (shards, real) if place is not None]
+            ranks.main(lambda: check_generator(steps.fit, packings, [*self.inputs.private(), self.folder.private]))
+        if not ranks.main(self.place(RELEASE).exists):
+            scratch = (
+                tempfile.TemporaryDirectory(prefix=".rehearsal-", dir=self.folder.private) if ranks.is_main else None
+            )
+            try:
+                rehearse_steps(
+                    shards, steps, Path(ranks.main(lambda: scratch and scratch.name) or ""), real is not None, ranks
+                )
+            finally:
+                if scratch:
+                    scratch.cleanup()
+
+    def synthesise(self, shards: str | Path) -> None:
+        steps = self.steps
+        release, model, synthetic = map(self.place, (RELEASE, MODEL, SYNTHETIC))
+        made_from = {"source": absolute(self.inputs.source)} if is_packed(self.inputs.source) else {}
+        made_from[STATE] = self.ranks.main(lambda: source_state(shards))
+        self.step(RELEASE, made_from | steps.embed.decisive(), lambda: self._embed(shards, release))
+        self.step(MODEL, steps.fit.decisive(), lambda: fit(release, model, **steps.fit.keywords()))
+        self.step(SYNTHETIC, steps.sample.decisive(), lambda: sample(model, synthetic, **steps.sample.keywords()))
+
+    def score(self, shards: str | Path, real: str | Path) -> Json:
+        return evaluate(self.place(SYNTHETIC), test=real, train=shards, **self.steps.evaluate.keywords())
+
+    def place(self, made: str) -> Path:
+        return self.folder.place(made)
+
+    def step(self, made: str, options: Json, work: Callable[[], object]) -> None:
+        """Do the work on every rank, unless it was done before."""
+        if self.ranks.main(lambda: self.folder.is_due(made, options)):
+            logger.info("Making %s", self.place(made))
+            work()
+
+    def _embed(self, shards: str | Path, release: Path) -> None:
+        options = self.steps.embed
+        if self.folder.ledger and not options.ledger:
+            found = self.ranks.main(
+                lambda: find_ledger(open_shards(shards), options, options.guarantee(), default=self.folder.ledger)
+            )
+            options = replace(options, ledger=found.path)
+        result = embed(shards, release, **options.keywords())
+        logger.info(
+            "The total in %s is now ε = %.4g at δ = %g.", result.ledger, result.epsilon_spent, result.ledger_delta
+        )
+
+    def _packed(self, images: str | Path, made: str, options: PackOptions, **more: Any) -> str | Path:
+        if is_packed(images):
+            return images
+        place = self.place(made)
+        state = self.ranks.main(lambda: self.inputs.state(images, options))
+        named = {"source": absolute(images), **options.decisive(), STATE: state}
+        self.step(made, named, lambda: self.ranks.main(lambda: _pack(images, place, **options.keywords(), **more)))
+        return place
+
+
+def _pack(source: str | Path, out: Path, **options: Any) -> None:
+    report = pack(source, out, **options)
+    write_json(Path(f"{out}-report.json"), "pack report", report)
+    if any(report[key] for key in ("unreadable", "skipped", "duplicates")):
+        logger.info("Private: %s-report.json names the files.", out)

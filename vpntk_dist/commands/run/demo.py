@@ -1,0 +1,54 @@
+"""`demo`: every step on scikit-learn's bundled digits, with no download."""
+
+from pathlib import Path
+
+import numpy as np
+from sklearn.datasets import load_digits
+
+from vpntk_dist.commands import command
+from vpntk_dist.commands.run import run_folder
+from vpntk_dist.commands.run.output_folder import claimed
+from vpntk_dist.commands.run.run import run
+from vpntk_dist.commands.run.settings import DemoSettings, RunResult
+from vpntk_dist.common.ranks import Ranks
+from vpntk_dist.common.storage import new_folder
+from vpntk_dist.privacy.register import public_data
+from vpntk_shards import write_folders
+
+CLASSES = [str(digit) for digit in range(10)]
+#: There are only about 140 training images of each digit, so the noise at ε = 1 would drown them.
+EPSILON = 10.0
+
+
+@command(DemoSettings)
+def demo(settings: DemoSettings) -> RunResult:
+    """Treat the 1,797 digits as private, and `run` the `images` preset on them, without an extractor."""
+    out = Path(settings.out)
+    source = out / "private" / "digits"
+
+    def write_source() -> None:
+        if not source.exists():
+            with new_folder(source) as folder:
+                write_digits(folder)
+
+    ranks = Ranks.join()
+    with claimed(out, Path(run_folder.RECORD).name, run_folder.KIND, run_folder.EMPTY, ranks):
+        ranks.main(write_source)
+    with public_data():
+        return run(
+            source,
+            out,
+            epsilon=EPSILON,
+            count=5000,
+            classes=CLASSES,
+            test_fraction=0.2,
+            size=16,
+            extractor="none",
+            fidelity=0,
+        )
+
+
+def write_digits(folder: Path) -> None:
+    digits = load_digits()
+    images = np.repeat((digits.images * (255 / 16)).round().astype(np.uint8)[..., None], 3, axis=3)
+    write_folders(zip(images, digits.target, strict=True), folder, CLASSES)

@@ -1,1 +1,0 @@
-"""From private shards to one noisy release."""

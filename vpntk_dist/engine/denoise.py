@@ -1,0 +1,84 @@
+"""Estimates from noisy means whose noise is known. All of it is post-processing."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from scipy.optimize import isotonic_regression
+from torch import Tensor
+
+
+def shrink_classes(means: Tensor, noise: Tensor, proportions: Tensor, groups: Tensor | None = None) -> Tensor:
+    """Wiener's filter on class means [classes, dim] with noise [classes, 1].
+
+    The overall mean and the classes' departures from it are filtered apart. `groups` [dim] marks the coordinates
+    whose signal is taken to have one variance. A class's noise would otherwise be a watermark that a classifier
+    learns in place of the class.
+    """
+    groups = torch.zeros(means.shape[1], dtype=torch.int64) if groups is None else groups
+    overall = proportions @ means
+    overall_noise = (proportions @ noise.mul(proportions[:, None]).mul(noise)).sqrt()
+    own = (noise.square() * (1 - 2 * proportions[:, None]) + overall_noise.square()).clamp_min(1e-30).sqrt()
+    return _wiener(overall[None], overall_noise[None], groups) + _wiener(means - overall, own, groups)
+
+
+def shrink_maps(means: Tensor, noise: Tensor, proportions: Tensor, side: int) -> Tensor:
+    """The same for means that are stacks of square maps, in their cosine spectrum. A flat or a mirror-symmetric map
+    has few coefficients with any signal, so most of its noise goes."""
+    basis = cosine_basis(side).double()
+    spectra = basis @ means.view(len(means), -1, side, side) @ basis.T
+    stacks = spectra.shape[1]
+    # Few maps are colours, which differ in strength. Many are a layer's first and then second moments.
+    kinds = torch.arange(stacks) // (1 if stacks <= 6 else stacks // 2)
+    shrunk = shrink_classes(spectra.flatten(1), noise, proportions, spectral_groups(kinds, side))
+    return (basis.T @ shrunk.view_as(spectra) @ basis).flatten(1)
+
+
+def spectral_groups(kinds: Tensor, side: int) -> Tensor:
+    """Groups for spectra [len(kinds), side, side]: by kind, by half-octave, and by symmetry in a mirror."""
+    rings = (2 * frequencies(side).clamp_min(1.9).log2()).long() * (frequencies(side) > 0)
+    return ((kinds[:, None, None] * 64 + rings) * 2 + torch.arange(side) % 2).flatten()
+
+
+def group_means(values: Tensor, groups: Tensor) -> Tensor:
+    """Each of `values` [dim] replaced by the mean of its group."""
+    _, groups, sizes = groups.unique(return_inverse=True, return_counts=True)
+    return (values.new_zeros(len(sizes)).index_add_(0, groups, values) / sizes)[groups]
+
+
+def clean_covariance(noisy: Tensor, noise: float) -> Tensor:
+    """A matrix [d, d] with its eigenvalues cleaned. `noise` is that of the packed triangle."""
+    values, vectors = torch.linalg.eigh(noisy)
+    return vectors * clean_eigenvalues(values, noise) @ vectors.T
+
+
+def clean_eigenvalues(values: Tensor, noise: float) -> Tensor:
+    """Undo what symmetric noise does to a matrix's eigenvalues [d], given in rising order.
+
+    Noise pushes eigenvalues apart. With s² = noise²·d/2, the best value for the eigenvector of λ is
+    λ − 2s²·mean 1/(λ − λⱼ), here with the pole smoothed. A floor keeps a classifier from trusting the least of them.
+    """
+    s, gaps = noise * math.sqrt(len(values) / 2), values[:, None] - values
+    pushed = 2 * s**2 * (gaps / (gaps.square() + 9 * s**2 / len(values))).mean(1)
+    cleaned = torch.from_numpy(isotonic_regression((values - pushed).numpy()).x)
+    floor = min(s / 4, 0.7 * max(float(values.mean()), 0.1 / len(values)))
+    return cleaned.clamp_min(floor)
+
+
+def _wiener(values: Tensor, noise: Tensor, groups: Tensor) -> Tensor:
+    # Rows with less noise say more about the signal's variance.
+    trust = noise.pow(-2) / noise.pow(-2).sum()
+    excess = (trust * (values.square() - noise.square())).sum(0)
+    signal = group_means(excess, groups).clamp_min(0)
+    return values * signal / (signal + noise.square())
+
+
+def cosine_basis(side: int) -> Tensor:
+    """The orthonormal matrix [frequency, position] of the type-II cosine transform."""
+    index = torch.arange(side, dtype=torch.float64)
+    return F.normalize(torch.cos(math.pi * index[:, None] * (index + 0.5) / side), dim=1).float()
+
+
+def frequencies(side: int) -> Tensor:
+    index = torch.arange(side).float()
+    return index[:, None].hypot(index)

@@ -1,0 +1,160 @@
+"""Frozen timm and Hugging Face vision models behind one interface."""
+
+import inspect
+import json
+from collections.abc import Collection
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils.fusion import fuse_conv_bn_eval
+
+from vpntk_dist.common.errors import UserError
+from vpntk_dist.common.tensors import Tensors
+from vpntk_dist.engine.loss_scaling import with_scaled_gradients
+from vpntk_dist.engine.weights import Weights
+
+POOLED = "pooled"
+#: Stored releases name the layers `stage0`, `stage1`, …
+LAYER = STAGE = "stage"
+
+
+def reads_extractor(source: str) -> bool:
+    return source == POOLED or source.startswith(LAYER)
+
+
+def resize(images: Tensor, side: int) -> Tensor:
+    if images.shape[-2:] == (side, side):
+        return images
+    return F.interpolate(images.float(), (side, side), mode="bilinear", antialias=images.shape[-1] > side)
+
+
+class Extractor(nn.Module):
+    """Images in [0, 1] to `pooled` features [n, d] and layers `stage0`, `stage1`, … [n, c, h, w]."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, model: nn.Module, side: int, mean: Any, std: Any) -> None:
+        super().__init__()
+        self.model: Any = model
+        self.side = side
+        self.register_buffer("mean", torch.tensor(mean).view(1, -1, 1, 1))
+        self.register_buffer("std", torch.tensor(std).view(1, -1, 1, 1))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.mean.dtype
+
+    def forward(self, images: Tensor, names: Collection[str]) -> Tensors:
+        """Outputs are in `dtype`, except that fp16 is widened where a gradient will come back through it."""
+        layers = sorted(int(name.removeprefix(LAYER)) for name in names if name != POOLED)
+        order = [f"{LAYER}{layer}" for layer in layers] + [POOLED] * (POOLED in names)
+
+        def network(x: Tensor) -> list[Tensor]:
+            x = x.to(self.dtype).contiguous(memory_format=torch.channels_last)
+            pooled, maps = self.run(x, layers, POOLED in names)
+            return maps if pooled is None else [*maps, pooled]
+
+        x = (resize(images, self.side) - self.mean) / self.std
+        scaled = self.dtype == torch.float16 and x.requires_grad
+        return dict(zip(order, with_scaled_gradients(network, x) if scaled else network(x), strict=True))
+
+    def run(self, x: Tensor, layers: list[int], pool: bool) -> tuple[Tensor | None, list[Tensor]]:
+        raise NotImplementedError
+
+
+class TimmExtractor(Extractor):
+    def run(self, x: Tensor, layers: list[int], pool: bool) -> tuple[Tensor | None, list[Tensor]]:
+        if not layers:
+            return self.model(x), []
+        if not pool:
+            return None, self.model.forward_intermediates(x, indices=layers, stop_early=True, intermediates_only=True)
+        last, maps = self.model.forward_intermediates(x, indices=layers)
+        return self.model.forward_head(last), maps
+
+
+class TransformersExtractor(Extractor):
+    def run(self, x: Tensor, layers: list[int], pool: bool) -> tuple[Tensor | None, list[Tensor]]:
+        takes = inspect.signature(self.model.forward).parameters
+        options: dict[str, Any] = {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in takes else {}
+        if self.model.config.model_type == "vit_mae":  # It shuffles its patches by sorting this, even to mask none.
+            patches = (self.side // self.model.config.patch_size) ** 2
+            options["noise"] = torch.arange(patches, device=x.device, dtype=torch.float32).expand(len(x), -1)
+        output = self.model(pixel_values=x, output_hidden_states=bool(layers), **options)
+        last = output.last_hidden_state
+        # The model's own pooler is avoided: checkpoints often lack its weights, which would then be random.
+        grid = self._as_map(last)
+        pooled = last[:, 0] if last.numel() > grid.numel() else grid.mean((2, 3))
+        return pooled if pool else None, [self._as_map(output.hidden_states[layer]) for layer in layers]
+
+    @staticmethod
+    def _as_map(hidden: Tensor) -> Tensor:
+        """Lay tokens out on their grid, without the class and register tokens that come first."""
+        if hidden.ndim == 4:
+            return hidden
+        side = int(hidden.shape[1] ** 0.5)
+        return hidden[:, -side * side :].transpose(1, 2).unflatten(2, (side, side))
+
+
+def load_extractor(weights: Weights, side: int, device: torch.device, dtype: torch.dtype) -> Extractor:
+    """The model in eval mode, fed at `side` or the nearest size that it accepts."""
+    try:
+        is_timm = "architecture" in json.loads((weights.folder / "config.json").read_bytes())
+        extractor = (_load_timm if is_timm else _load_transformers)(weights, side)
+    except Exception as error:  # Both libraries raise many kinds of error for a folder that they cannot read.
+        raise UserError(
+            f"{weights.folder} cannot be loaded as a vision model ({str(error).splitlines()[0]}). "
+            "Give a timm or Hugging Face vision model as --extractor."
+        ) from None
+    extractor.eval().requires_grad_(False).to(device, dtype)
+    return extractor.to(memory_format=torch.channels_last)
+
+
+def _load_timm(weights: Weights, side: int) -> Extractor:
+    import timm
+
+    model: Any = timm.create_model(f"local-dir:{weights.folder}", pretrained=True).eval()
+    model.reset_classifier(0)
+    if isinstance(model, timm.models.ResNet):
+        _fold_norms(model)
+    config = model.pretrained_cfg
+    side = config["input_size"][-1] if config.get("fixed_input_size") else side
+    return TimmExtractor(model, side, config["mean"], config["std"])
+
+
+def _load_transformers(weights: Weights, side: int) -> Extractor:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    model, loading = transformers.AutoModel.from_pretrained(
+        weights.folder, use_safetensors=True, trust_remote_code=False, output_loading_info=True, dtype=torch.float32
+    )
+    # A matrix that the checkpoint lacks would be drawn anew at each load. As NaN, it is noticed if it is ever used.
+    for name, parameter in model.named_parameters():
+        if name in loading["missing_keys"] and parameter.ndim > 1:
+            parameter.data.fill_(torch.nan)
+    if model.config.model_type == "vit_mae":
+        model.config.mask_ratio = 0.0
+    model = getattr(model, "vision_model", model)
+    if model.main_input_name != "pixel_values":
+        raise ValueError("it does not take images")
+    file = weights.folder / "preprocessor_config.json"
+    config = json.loads(file.read_bytes()) if file.exists() else {}
+    patch = getattr(model.config, "patch_size", 1)
+    side = patch * max(1, round(side / patch))
+    mean, std = config.get("image_mean", (0.485, 0.456, 0.406)), config.get("image_std", (0.229, 0.224, 0.225))
+    return TransformersExtractor(model, side, mean, std)
+
+
+def _fold_norms(resnet: nn.Module) -> None:
+    """Fold each batch norm into the convolution before it. In timm's ResNet, modules run in the order declared."""
+    for parent in list(resnet.modules()):
+        children = list(parent.named_children())
+        for (first, conv), (second, norm) in pairwise(children):
+            if type(conv) is nn.Conv2d and type(norm) is nn.BatchNorm2d:
+                setattr(parent, first, fuse_conv_bn_eval(conv, norm))
+                setattr(parent, second, nn.Identity())

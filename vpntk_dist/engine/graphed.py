@@ -1,0 +1,85 @@
+"""The fastest way to take a step on this device.
+
+On a GPU the kernels are tuned for the step's shapes. A small step is then bound by launches, so on one GPU it is
+recorded once as a CUDA graph, and replayed.
+"""
+
+import logging
+import warnings
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from vpntk_dist.engine.ddp_engine import DdpEngine
+from vpntk_dist.engine.training import Trainer
+from vpntk_kernels import tuning
+
+logger = logging.getLogger("vpntk")
+Step = Callable[[int], Tensor]
+
+
+def fastest_step(trainer: Trainer) -> Step:
+    if trainer.ranks.device.type != "cuda":
+        return trainer.step
+    engine, alone = trainer.engine, trainer.ranks.size == 1 and len(trainer.pieces) == 1
+    if trainer.prompt.recordable and alone and isinstance(engine, DdpEngine):
+        return _recorded(trainer, engine)
+    is_tuned = False
+
+    def step(number: int) -> Tensor:
+        nonlocal is_tuned
+        if is_tuned:
+            return trainer.step(number)
+        is_tuned = True
+        with tuning():
+            return trainer.step(number)
+
+    return step
+
+
+def _recorded(trainer: Trainer, engine: DdpEngine) -> Step:
+    """No step is taken in preparation, so the result is that of `trainer.step`."""
+    rows = trainer.pieces[0]
+    noise = trainer.noise(rows, 0).clone()
+
+    def accumulate() -> Tensor:
+        return trainer.accumulate(lambda _: noise)
+
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        with tuning():
+            accumulate()
+        waits = _waits_for_device(accumulate)
+    torch.cuda.current_stream().wait_stream(side)
+    engine.optimizer.zero_grad()
+    if waits:
+        logger.debug("A step waits for the device, so it is not recorded as a CUDA graph.")
+        return trainer.step
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        loss = accumulate()
+
+    def step(number: int) -> Tensor:
+        noise.copy_(trainer.noise(rows, number))
+        graph.replay()  # Overwrites the gradients in place, so they are never cleared.
+        engine.optimizer.param_groups[0]["lr"] = trainer.learning_rate(number)
+        engine.optimizer.step()
+        return loss.clone()
+
+    return step
+
+
+def _waits_for_device(work: Callable[[], object]) -> bool:
+    """The kernels' twins do, and so does loss scaling. Trying to record either would be an error."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            work()
+        except RuntimeError:
+            return True
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
+    return False

@@ -1,0 +1,140 @@
+"""What `fit` trains, and the settings of one fit."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+
+from vpntk_dist.common import seeds
+from vpntk_dist.common.errors import UserError
+from vpntk_dist.common.options import Options
+from vpntk_dist.common.ranks import Ranks
+from vpntk_dist.common.registry import PROMPTS
+from vpntk_dist.common.storage import Json
+from vpntk_dist.common.tensors import Tensors
+from vpntk_dist.engine.extractors import POOLED
+from vpntk_dist.engine.feature_map import FeatureMap, signal_names
+from vpntk_dist.engine.objective import Objective, released_targets, shares
+from vpntk_dist.release.recipe import ViewSpec
+from vpntk_dist.release.release import Release
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Everything that the trained prompt depends on, besides the release. Each prompt has its own defaults."""
+
+    steps: int
+    #: Synthetic samples in one step, over all ranks. It is raised until each class has 2 in each part.
+    batch_size: int
+    lr: float
+    loss: str = "mmd"
+    optimizer: str = "adam"
+    #: The scale of a shift prompt, and the weight of the penalty on a prompt's norm.
+    kappa: float = 16.0
+    alpha: float = 0.0
+    seed: int = 0
+    #: How many public images of each class are drawn from the generator, once.
+    bank: int = 256
+    #: With 2 parts, the squared distance is the product of two half-batches' errors, which has no bias. With 1 it
+    #: is the plain square, which also rewards samples for being alike.
+    parts: int = 1
+    #: The steepness of the sigmoid that stands in for a ReLU's mask when an NTK view is differentiated.
+    surrogate: float = 0.0
+    #: Whether the learning rate falls to zero along half a cosine.
+    decay: bool = False
+
+    def overridden(self, options: Options) -> "Settings":
+        """With each value that the user gave."""
+        given = {name: value for name, value in options.keywords().items() if value is not None}
+        return replace(self, **{name: given[name] for name in vars(self) if name in given})
+
+
+@dataclass(frozen=True)
+class Context:
+    release: Release
+    feature_map: FeatureMap
+    settings: Settings
+    ranks: Ranks
+    generator: str | None = None
+    cache: str | Path | None = None
+
+
+class Prompt(nn.Module):
+    """Turns labels [n] and standard normal noise [n, noise_dim] into images [n, 3, size, size] in [0, 1].
+
+    A row's output may depend on nothing but its own label and noise, so that micro-batches and ranks are exact. Every
+    parameter must take part in every forward pass. The constructor takes only `config`, which is public JSON, and
+    `state_dict` holds the rest.
+    """
+
+    defaults: ClassVar[Settings]
+    output: ClassVar[str] = "images"
+    #: Whether a step can be recorded as a CUDA graph: it never waits for the device, nor changes the objective.
+    recordable: ClassVar[bool] = False
+    noise_dim: int
+
+    def __init__(self, config: Json) -> None:
+        super().__init__()
+        self.config = config
+
+    @classmethod
+    def start(cls, context: Context) -> Self:
+        """The untrained prompt for a release, the same on every rank. Torch's global generator has been seeded."""
+        raise NotImplementedError
+
+    def attach(self, generator: str | None, device: torch.device) -> None:
+        """Load whatever a saved prompt needs and does not hold."""
+
+    def use_autoencoder(self, name: str, device: torch.device) -> None:
+        """Sample in an autoencoder's latent space from now on."""
+        raise UserError("--autoencoder is for a model that was fitted with --prompt blend. Leave it out.")
+
+    def objective(self, context: Context) -> Objective:
+        return Objective(released_targets(context.release), shares(context.release), context.settings.loss)
+
+    def penalty(self) -> Tensor | float:
+        """What `alpha` multiplies."""
+        return 0.0
+
+    def signals(self, output: Tensor, feature_map: FeatureMap, specs: Sequence[ViewSpec]) -> Tensors:
+        return feature_map.signals(output, signal_names(specs))
+
+    def micro_batch(self, device: torch.device) -> int:
+        """How many rows to run at once, unless the user says."""
+        return max(1, (2**23 if device.type == "cuda" else 2**19) // max(32, self.config["size"]) ** 2)
+
+
+class FeaturePrompt(Prompt):
+    """Yields unit vectors [n, d]: an image's pooled features normalised, less `centre`, and normalised again."""
+
+    output = "features"
+    recordable = True
+    centre: Tensor
+
+    def __init__(self, config: Json) -> None:
+        super().__init__(config)
+        self.register_buffer("centre", torch.zeros(config["width"]))
+
+    def signals(self, output: Tensor, feature_map: FeatureMap, specs: Sequence[ViewSpec]) -> Tensors:
+        return {POOLED: output + self.centre}
+
+    def micro_batch(self, device: torch.device) -> int:
+        return 2**14
+
+
+def require_views(release: Release, prompt: str, *names: str) -> None:
+    if not set(names) <= {view.name for view in release.recipe.views}:
+        raise UserError(f"--prompt {prompt} cannot be fitted to a {release.recipe.preset} release. Leave --prompt out.")
+
+
+def load_prompt(name: str) -> type[Prompt]:
+    return PROMPTS.load(name)
+
+
+def start_prompt(name: str, context: Context) -> Prompt:
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(seeds.derive("prompt", context.settings.seed))
+        return load_prompt(name).start(context).to(context.ranks.device)

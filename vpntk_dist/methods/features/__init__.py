@@ -1,0 +1,1 @@
+"""Feature vectors from one Gaussian for each class."""

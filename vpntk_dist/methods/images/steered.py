@@ -1,0 +1,199 @@
+"""The prompt of the `images` preset: varied images of each class, which the classifier then steers.
+
+    leaves or public images  →  whitened  →  the class's Gaussian  →  warp  →  flattened  →  traits imposed
+
+The classifier moves the noise that goes in, and never the pixels that come out. A step along a logit's gradient in
+standard normal noise multiplies the density by that logit's exponential, so a classifier that learns to tell the
+classes apart learns the classifier's rule on top of the Gaussians'. A step in the pixels would be a watermark.
+"""
+
+from dataclasses import asdict, dataclass
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from vpntk_dist.common.storage import Json
+from vpntk_dist.engine.extractors import resize
+from vpntk_dist.engine.objective import Objective
+from vpntk_dist.engine.prompts import Context, Prompt, Settings, require_views
+from vpntk_dist.generators.drawing import public_images
+from vpntk_dist.methods.classifier.model import Classifier
+from vpntk_dist.methods.classifier.rounds import WAVELETS
+from vpntk_dist.methods.images import fields, rounds
+from vpntk_dist.methods.images.canvas import DETAIL_SIDE, GRID, SIDE, Canvas
+from vpntk_dist.methods.images.estimates import Estimates
+from vpntk_dist.methods.images.fields import flattened, smooth, warped
+from vpntk_dist.methods.images.gaussians import Gaussians
+
+WARP_GRID = 3
+#: With many classes, each picks from a smaller part of the bank.
+MOST_FAVOURITES = 2**21
+
+
+@dataclass(frozen=True)
+class Steering:
+    """Saved with each model, so that its samples never change."""
+
+    #: The warp's deviation, as a share of half the image.
+    warp: float = 0.03
+    #: The deviation of the logarithm of the detail's strength, from place to place.
+    patches: float = 0.35
+    #: The mean logit of how far a row is plain noise, and not a whitened picture.
+    grain: float = 0.0
+    #: The scale of the layout beyond its leading directions.
+    rest: float = 1.0
+    #: What that is multiplied by for a whitened picture. At full strength its edges would hide the subject.
+    edges: float = 0.45
+    #: Noise is flattened in this many steps, as far as the drawn kurtosis asks. Larger contrasts than `edge` stay.
+    diffusion: int = 8
+    edge: float = 0.25
+    #: The lead over the other classes, in logits, that the classifier steers a row to.
+    margin: float = 2.0
+    #: The furthest that it moves a row's noise, in deviations.
+    reach: float = 2.0
+    #: How freely it moves the plain noise, beside the few numbers that change the whole image.
+    pliancy: float = 0.2
+
+
+STEERING = Steering()
+
+
+class Steered(Prompt):
+    """It starts from the closed form. Training makes up for what the warp and the pixels' range take away."""
+
+    defaults = Settings(steps=30, batch_size=128, lr=0.03, parts=2, decay=True)
+    #: [classes, sites]: the share of each class that the sites up to each one hold.
+    shares: Tensor
+    #: The mean and the inverse deviation of the pictures' layouts.
+    whitening: Tensor
+    bank: Tensor
+    #: [classes, n]: the bank's images that the classifier finds most like each class.
+    favourites: Tensor
+
+    def __init__(self, config: Json) -> None:
+        super().__init__(config)
+        classes, bank = config["classes"], config["bank"]
+        self.canvas = canvas = Canvas(config["size"], config["channels"])
+        self.design, self.teacher = Steering(**config["design"]), Classifier(config["teacher"])
+        self.sites = nn.ModuleList(Gaussians(classes, canvas.width, canvas.trait_count, *s) for s in config["sites"])
+        self.steerable = [canvas.trait_count + 1, 2 * WARP_GRID**2, GRID**2, 1, canvas.width]
+        self.sizes = [sum(self.steerable), fields.LEAF_NOISE, 1, DETAIL_SIDE**2 * (canvas.size > SIDE)]
+        self.noise_dim = sum(self.sizes)
+        self.register_buffer("shares", torch.ones(classes, len(self.sites)))
+        self.register_buffer("whitening", torch.zeros(2, canvas.width))
+        self.register_buffer("bank", torch.zeros(bank, canvas.channels, canvas.side, canvas.side, dtype=torch.uint8))
+        self.register_buffer(
+            "favourites", torch.zeros(classes, min(-(-bank // 2), MOST_FAVOURITES // classes), dtype=torch.int16)
+        )
+        self.layout = nn.Parameter(torch.zeros(canvas.width))
+
+    @classmethod
+    def start(cls, context: Context) -> Self:
+        release, recipe = context.release, context.release.recipe
+        require_views(release, "steered", rounds.CLASS_OUTER)
+        classifier, sites = (
+            Classifier.from_release(release, balanced=True),
+            [Estimates(site) for site in release.sources],
+        )
+        bank = public_images(context, Canvas(recipe.size, recipe.channels).side) if context.generator else ()
+        config = {"classes": len(release.classes), "size": recipe.size, "channels": recipe.channels, "bank": len(bank)}
+        shapes = [[len(site.chosen), len(site.scales)] for site in sites]
+        prompt = cls(config | {"design": asdict(STEERING), "teacher": classifier.config, "sites": shapes})
+        prompt.teacher = classifier
+        for gaussians, estimates in zip(prompt.sites, sites, strict=True):
+            assert isinstance(gaussians, Gaussians)
+            gaussians.read(estimates)
+        counts = torch.stack([site.counts() for site in release.sources], 1)
+        prompt.shares = (counts.cumsum(1) / counts.sum(1, keepdim=True)).float()
+        if isinstance(bank, Tensor):
+            prompt._choose_from(bank)
+        layouts = prompt._layouts(torch.arange(1024) % len(counts), torch.randn(1024, fields.LEAF_NOISE))
+        deviations = layouts.std(0)
+        prompt.whitening = torch.stack([layouts.mean(0), torch.where(deviations > 1e-6, 1 / deviations, 0)])
+        return prompt
+
+    def objective(self, context: Context) -> Objective:
+        sites = context.release.sources
+        counts = torch.stack([site.counts() for site in sites])
+        centres = [n @ Estimates(site).means for n, site in zip(counts / counts.sum(), sites, strict=True)]
+        targets = {rounds.LAYOUT_CENTRE: torch.stack(centres).sum(0, keepdim=True)}
+        return Objective(targets, {rounds.LAYOUT_CENTRE: 1}, context.settings.loss)
+
+    def forward(self, labels: Tensor, noise: Tensor) -> Tensor:
+        """While training, it gives the images as they are before the classifier steers them."""
+        with torch.autocast(noise.device.type, enabled=False):  # Whitened spectra span too many digits for bf16.
+            return self._draw(labels, noise.float())
+
+    def _draw(self, labels: Tensor, noise: Tensor) -> Tensor:
+        latent, shapes, site, grain = noise.split(self.sizes, 1)
+        sites = (torch.special.ndtr(site) > self.shares[labels, :-1]).sum(1)
+        picture = F.normalize((self._layouts(labels, shapes) - self.whitening[0]) * self.whitening[1], dim=1)
+        if not self.training and self.design.reach:
+            latent = latent + self._step(labels, sites, picture, latent)
+        return self.canvas.finish(*self._paint(labels, sites, picture, latent), grain)
+
+    def micro_batch(self, device: torch.device) -> int:
+        """Only the last enlargement works at full size."""
+        return max(1, min(64, 2**22 // self.canvas.size**2) * (1 if device.type == "cpu" else 16))
+
+    def _layouts(self, labels: Tensor, noise: Tensor) -> Tensor:
+        """The layouts of pictures that know nothing of the private images."""
+        canvas = self.canvas
+        if not len(self.bank):
+            spectra = canvas.spectrum.transform(fields.leaves(noise, canvas.channels, canvas.side))
+            return F.normalize(spectra.flatten(1) * canvas.emphasis, dim=1)
+        count = self.favourites.shape[1]
+        places = (torch.special.ndtr(noise[:, 0]) * count).long().clamp_max(count - 1)
+        images = self.bank[self.favourites[labels, places].long()] / 255
+        return canvas.layout(torch.where(noise[:, 1, None, None, None] > 0, images, images.flip(3)))
+
+    def _paint(self, labels: Tensor, sites: Tensor, picture: Tensor, latent: Tensor) -> tuple[Tensor, Tensor]:
+        """Images at the layouts' side, and their traits."""
+        own, warp, patches, mix, plain = latent.split(self.steerable, 1)
+        mix = (self.design.grain + 2 * mix).sigmoid() * torch.pi / 2
+        white = mix.cos() * self.canvas.width**0.5 * picture + mix.sin() * plain
+        drawn = self.sites[0](labels, own, white)
+        for number, gaussians in enumerate(self.sites[1:], 1):
+            here = sites[:, None] == number
+            drawn = [torch.where(here, *pair) for pair in zip(gaussians(labels, own, white), drawn, strict=True)]
+        traits, main, rest, spread = drawn
+        gains = (spread + self.design.patches * patches - self.design.patches**2 / 2).view(-1, 1, GRID, GRID)
+        rest = rest * self.design.rest * (self.design.edges * mix.cos().square() + mix.sin().square())
+        maps = self.canvas.maps(main + self.layout * self.canvas.width**-0.5)
+        maps = maps + self.canvas.maps(rest) * smooth(gains, self.canvas.side).exp()
+        maps = warped(maps, self.design.warp * warp.view(-1, 2, WARP_GRID, WARP_GRID))
+        rates = (2 * self.canvas.sparsity(traits).clamp_min(0)).tanh()
+        return self.canvas.paint(flattened(maps, rates, self.design.edge, self.design.diffusion), traits), traits
+
+    def _step(self, labels: Tensor, sites: Tensor, picture: Tensor, latent: Tensor) -> Tensor:
+        """For each row, the shortest step that would give its class the wanted margin over its rivals."""
+        with torch.enable_grad():
+            latent = latent.detach().requires_grad_()
+            logits = self._logits(self._paint(labels, sites, picture, latent)[0])
+            own = labels[:, None] == torch.arange(logits.shape[1], device=labels.device)
+            margins = (logits * own).sum(1) - logits.masked_fill(own, -1e9).logsumexp(1)
+            (gradient,) = torch.autograd.grad(margins.sum(), latent)
+        direction = gradient.clone()
+        direction[:, -self.canvas.width :] *= self.design.pliancy
+        direction = F.normalize(direction, dim=1)
+        slopes = (direction * gradient).sum(1).clamp_min(1e-6)
+        return (
+            direction
+            * (F.softplus(self.design.margin - margins.detach()) / slopes).clamp_max(self.design.reach)[:, None]
+        )
+
+    def _logits(self, images: Tensor) -> Tensor:
+        """The classifier's, from its wavelets alone. So a model needs no extractor, whose gradient is slow."""
+        shape = self.teacher.shape
+        wavelets = self.teacher.scattering(resize(images, min(shape.size, self.canvas.side)))
+        parts = zip(shape.design.parts, shape.widths, strict=True)
+        blank = wavelets.new_zeros(len(images), 1)
+        return self.teacher.logits(*(wavelets if p.signal == WAVELETS else blank.expand(-1, n) for p, n in parts))
+
+    @torch.no_grad()
+    def _choose_from(self, bank: Tensor) -> None:
+        self.bank = bank if self.canvas.channels == 3 else bank.float().mean(1, keepdim=True).round().byte()
+        logits = torch.cat([self._logits(images / 255) for images in self.bank.split(64)])
+        self.favourites = logits.log_softmax(1).T.topk(self.favourites.shape[1]).indices.short().contiguous()

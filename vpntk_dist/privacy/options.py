@@ -1,0 +1,29 @@
+"""The options that say which ledger is charged, and how far."""
+
+from pathlib import Path
+
+from vpntk_dist.common.options import Options, option
+from vpntk_dist.privacy.calibration import MAX_EPSILON, MIN_EPSILON
+
+
+class Ledgered(Options):
+    ledger: str | Path | None = option(
+        "FILE", "the ledger to charge (default: the one that these images have, or SHARDS/ledger.json)", default=None
+    )
+
+
+class Budgeted(Ledgered):
+    budget: float | None = option(
+        "EPSILON",
+        "set or lower the most that the ledger may total",
+        default=None,
+        low=MIN_EPSILON,
+        high=MAX_EPSILON,
+        free=True,
+    )
+    fresh_ledger: str | None = option(
+        "REASON",
+        "count from zero, apart from the ledger that these images have had; the reason is recorded",
+        default=None,
+        free=True,
+    )

@@ -1,0 +1,1 @@
+"""What a release is, and how it is stored. It knows no method."""

@@ -1,1 +1,0 @@
-"""From a release to synthetic data. Nothing here sees the private shards."""

@@ -1,1 +1,0 @@
-"""The teacher: a linear classifier that is trained privately, in rounds, and is part of the release."""

@@ -1,1 +1,0 @@
-"""Commands that join the steps, or look at what they wrote."""
