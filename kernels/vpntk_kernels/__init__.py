@@ -19,6 +19,7 @@ from vpntk_kernels.ntk.network import Network
 from vpntk_kernels.outer import outer_sums, unpack_outer
 from vpntk_kernels.residual import residual_sums
 from vpntk_kernels.resize import stretch
+from vpntk_kernels.rounding import BLOCK_ROWS, true_fp32
 from vpntk_kernels.trials.comparison import Verdict, compare
 from vpntk_kernels.trials.search import tuning
 
@@ -26,6 +27,7 @@ from vpntk_kernels.trials.search import tuning
 sys.modules[f"{__name__}.network"] = network
 
 __all__ = [
+    "BLOCK_ROWS",
     "Network",
     "Verdict",
     "compare",
@@ -37,6 +39,7 @@ __all__ = [
     "outer_sums",
     "residual_sums",
     "stretch",
+    "true_fp32",
     "tuning",
     "unpack_outer",
     "uses_triton",

@@ -4,6 +4,7 @@ The choice is looked up by what is public about the call. It never depends on a 
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
@@ -37,6 +38,15 @@ class Call:
     @classmethod
     def of(cls, op: str, x: Tensor, classes: int, **network: Any) -> "Call":
         return cls(op, x.dtype, len(x), x.shape[1], classes, x.requires_grad and torch.is_grad_enabled(), **network)
+
+    @property
+    def flop(self) -> int:
+        """Roughly, the arithmetic of its products."""
+        if self.op == "ntk":
+            forward = 4 * sum(inputs * outputs for inputs, outputs in itertools.pairwise((self.d, *self.widths)))
+        else:
+            forward = self.d * {"mean": 4, "moments": 8, "outer": self.d, "residual": 4 * self.classes}[self.op]
+        return self.n * forward * (3 if self.backward else 1)
 
     def __str__(self) -> str:
         network = "-".join(map(str, self.widths)), "LayerNorm" * self.layer_norm

@@ -20,7 +20,9 @@ from triton.runtime.jit import JITFunction
 # The interpreter works by patching `triton.language`, which all threads share.
 _LOCK = threading.Lock()
 _BUILDER = interpreter.InterpreterBuilder
-_cast, _dot, _patch_tensor = _BUILDER.cast_impl, _BUILDER.create_dot, interpreter._patch_lang_tensor
+_cast = _BUILDER.cast_impl
+_dot = _BUILDER.create_dot
+_patch_tensor = interpreter._patch_lang_tensor
 # Each integer operation is otherwise repeated in int64, for an assertion that only Triton's debug mode evaluates.
 _OPTIONS = dataclasses.replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
 

@@ -66,7 +66,8 @@ class _ModuleSums(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, labels: Tensor, weights: Tensor, module: nn.Module, classes: int, dim: int, triton: bool
     ) -> Tensor:
-        powers, groups, moments = (implementation(name, triton) for name in ("powers", "groups", "moments"))
+        by_row = implementation("rows", triton)
+        moments = implementation("moments", triton)
         # The module never sees a row that is not finite: it might raise, or turn it into a finite gradient.
         finite = x.isfinite().reshape(len(x), -1).all(1)
         x = torch.where(finite.view(-1, *[1] * (x.ndim - 1)), x, 0)
@@ -77,14 +78,15 @@ class _ModuleSums(torch.autograd.Function):
         with true_fp32(x.device):
             for rows, own, row_weights in zip(x.split(step), labels.split(step), weights.split(step), strict=True):
                 gradients = _gradients(module, rows)
-                ratios = reciprocal(powers.power_sums(gradients).sqrt_())
+                ratios = reciprocal(by_row.power_sums(gradients).sqrt_())
                 scale = shrunk(row_weights, own, classes, ratios[0] > 0).float()
                 # A chunk holds few of many classes. Only the twin asks which, since that waits for the device.
-                present, count = slice(None), classes
+                present = slice(None)
+                count = classes
                 if not triton:
                     present, own = own.clamp(0, classes - 1).unique(return_inverse=True)
                     count = int(own.max()) + 1
-                grouped = groups.group(own, scale, count)
+                grouped = by_row.group(own, scale, count)
                 sums[present] += moments.sums(gradients, ratios, scale, grouped)
                 chunks.append((present, ratios, scale, grouped))
         ctx.rest = x, module, moments, step, chunks
@@ -94,7 +96,8 @@ class _ModuleSums(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, module, moments, step, chunks = ctx.rest
-        dx, grad = torch.zeros_like(x), grad.contiguous()
+        dx = torch.zeros_like(x)
+        grad = grad.contiguous()
         with true_fp32(x.device):
             for rows, out, (present, ratios, scale, groups) in zip(x.split(step), dx.split(step), chunks, strict=True):
                 with torch.enable_grad():

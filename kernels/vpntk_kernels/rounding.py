@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +11,9 @@ from torch import Tensor
 SHRINK = 1 - 2.0**-20
 # The fused half-precision NTK also adds up to 1,024 squares at a time in fp32.
 HALF_SHRINK = 1 - 2.0**-13
+
+# The most rows that the private pass adds up in fp32. The sums of such blocks are added in float64.
+BLOCK_ROWS = 256
 
 # Rows beyond these limits add zero. Within them, underflow costs far less than the shrink allows.
 SMALLEST_WEIGHT = 2.0**-40
@@ -31,12 +35,15 @@ def reciprocal(norms: Tensor) -> Tensor:
 
 @contextmanager
 def true_fp32(device: torch.device) -> Iterator[None]:
-    """Keep autocast, TF32 and oneDNN's bf16 mode from rounding the operands of PyTorch's products."""
-    matmul = torch.backends.cuda.matmul if device.type == "cuda" else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    """Keep autocast, TF32 and oneDNN's bf16 mode from rounding the operands of products and convolutions."""
+    backends: Any = torch.backends
+    on_gpu = device.type == "cuda"
+    settings = (backends.cuda.matmul, backends.cudnn.conv) if on_gpu else (backends.mkldnn.matmul, backends.mkldnn.conv)
     with ExitStack() as stack:
         if torch.amp.is_autocast_available(device.type):
             stack.enter_context(torch.autocast(device.type, enabled=False))
-        if matmul.fp32_precision not in ("ieee", "none"):
-            stack.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
-            matmul.fp32_precision = "ieee"
+        for setting in settings:
+            if setting.fp32_precision not in ("ieee", "none"):
+                stack.callback(setattr, setting, "fp32_precision", setting.fp32_precision)
+                setting.fp32_precision = "ieee"
         yield

@@ -36,7 +36,7 @@ HALF_PRODUCTS = {
 }
 FP32_PRODUCT = Tile(64, 128, 16, warps=8)
 # One side of these products is the classes, which are usually few.
-NARROW_PRODUCTS = {"logits": Tile(64, 64, 32), "residuals": Tile(32, 128, 16)}
+NARROW_PRODUCTS = {"logits": Tile(64, 64, 32), "residuals": Tile(32, 64, 16)}
 # For a kernel that is bound by memory, m is the number of elements, whatever their shape.
 STREAM = Tile(2**11, 1)
 SHIPPED = (*HALF_PRODUCTS.values(), FP32_PRODUCT, *NARROW_PRODUCTS.values(), STREAM)
@@ -92,21 +92,23 @@ def product_tile(operand: Tensor, m: int, n: int, k: int, kind: str = "general")
 def stream_tile(tensor: Tensor, rows: int, columns: int, widest: int = 1024) -> Tile:
     """The tile for a kernel that is bound by memory. On a GPU it has at most `widest` columns."""
     if interpreted(tensor):
-        tile, widest = Tile(INTERPRETED_ELEMENTS, 1), max(INTERPRETED_ELEMENTS, widest)
+        tile = Tile(INTERPRETED_ELEMENTS, 1)
+        widest = max(INTERPRETED_ELEMENTS, widest)
     else:
         tile = current().setdefault("stream", STREAM)
     n = _side(columns, 1, widest)
     return Tile(_side(rows, 1, max(1, tile.m // n)), n, warps=tile.warps if n <= tile.m else 16)
 
 
-def splits(tensor: Tensor, programs: int, steps: int, waves: int = 2) -> int:
+def splits(tensor: Tensor, programs: int, steps: int, waves: int = 2, least: int = 4) -> int:
     """Into how many pieces to cut each class's rows, so that a GPU gets about `waves` programs a multiprocessor.
 
-    `programs` is the count without any cut, and `steps` the length of an average class's loop.
+    `programs` is the count without any cut, and `steps` the length of an average class's loop. A piece has at
+    least `least` of them.
     """
     if interpreted(tensor):
         return 1
-    return max(1, min(waves * _processors(tensor.device) // programs, steps // 4))
+    return max(1, min(waves * _processors(tensor.device) // programs, steps // least))
 
 
 def _side(length: int, least: int, most: int) -> int:

@@ -17,7 +17,7 @@ TOLERANCE = {torch.float32: 1e-5, torch.float16: 1e-2, torch.bfloat16: 1e-2}
 
 # Hidden widths, and whether there is a LayerNorm.
 NETWORKS = {
-    "plain": ((45,), False),
+    "shallow": ((45,), False),
     "layer_norm": ((45,), True),
     "two_layers": ((45, 19), False),
     "two_layers_norm": ((45, 19), True),

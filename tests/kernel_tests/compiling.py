@@ -19,12 +19,12 @@ from vpntk_kernels import Network, launch, stretch
 from vpntk_kernels.dispatch import Call
 from vpntk_kernels.trials.trial import OPERATIONS
 
-_PLAIN = Call("ntk", torch.bfloat16, 16_384, 512, 10, widths=(1024, 10))
+_SHALLOW = Call("ntk", torch.bfloat16, 16_384, 512, 10, widths=(1024, 10))
 # Between them, these launch every kernel of the sums and use every shipped tile.
 CALLS = (
-    _PLAIN,
-    replace(_PLAIN, d=12_288, backward=True, surrogate=4.0),
-    replace(_PLAIN, dtype=torch.float32, d=1024, layer_norm=True),
+    _SHALLOW,
+    replace(_SHALLOW, d=12_288, backward=True, surrogate=4.0),
+    replace(_SHALLOW, dtype=torch.float32, d=1024, layer_norm=True),
     Call("moments", torch.float16, 128, 16_384, 2, backward=True),
     Call("residual", torch.float32, 4096, 3969, 10),
 )

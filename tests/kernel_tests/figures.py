@@ -18,7 +18,7 @@ BACKENDS = ("torch", "triton")
 
 def accuracy() -> None:
     for name, d, widths in (
-        ("plain", 512, (800,)),
+        ("shallow", 512, (800,)),
         ("layer_norm", 512, (800,)),
         ("two_layers_norm", 128, (3000, 200)),
         ("moment", 16_384, None),
@@ -35,7 +35,7 @@ def accuracy() -> None:
 
 def summation() -> None:
     for n in (256, 4096):
-        ops = [make_op("plain", 64, backend, widths=(128,)) for backend in BACKENDS]
+        ops = [make_op("shallow", 64, backend, widths=(128,)) for backend in BACKENDS]
         x, labels, _ = make_rows(n, 64, 1, torch.float32, ops[0].network)
         rows = x, labels, torch.ones_like(x[:, 0])
         exact = SHRINK * ops[0].exact(*rows, classes=1)
@@ -46,7 +46,7 @@ def bf16() -> None:
     """What rounding the rows and the network to bf16 does to the sums of the `paper` preset's NTK view."""
     x, labels, _ = make_rows(4096, 512, 10, torch.float32)
     x, weights = torch.nn.functional.normalize(x.relu()) * 512**0.5, torch.ones_like(x[:, 0])
-    whole, rounded = (make_op("plain", 512, backend, widths=(800,)) for backend in BACKENDS)
+    whole, rounded = (make_op("shallow", 512, backend, widths=(800,)) for backend in BACKENDS)
     sums = whole.sums(x, labels, weights, classes=10)
     error = (rounded.sums(x.bfloat16(), labels, weights, classes=10) - sums).norm()
     print(f"{error / sums.norm():.1e} of the sums; {error / sums.numel() ** 0.5:.1e} on each coordinate")

@@ -28,7 +28,7 @@ def test_sums_and_exact_gradient(name, backend, dtype):
 
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [*((name, torch.float32) for name in NETWORKS), ("plain", torch.float16), ("plain", torch.bfloat16)],
+    [*((name, torch.float32) for name in NETWORKS), ("shallow", torch.float16), ("shallow", torch.bfloat16)],
 )
 def test_surrogate_gradient(name, backend, dtype):
     op = make_op(name, 21, backend, surrogate=4.0)
@@ -36,7 +36,7 @@ def test_surrogate_gradient(name, backend, dtype):
 
 
 def test_surrogate_changes_only_the_gradient(backend):
-    exact, soft = make_op("plain", 21, backend), make_op("plain", 21, backend, surrogate=4.0)
+    exact, soft = make_op("shallow", 21, backend), make_op("shallow", 21, backend, surrogate=4.0)
     rows = make_rows(7, 21, 2, torch.float32)
     (sums, gradient), (soft_sums, soft_gradient) = (with_gradient(op.sums, *rows, classes=2) for op in (exact, soft))
     assert torch.equal(sums, soft_sums)
@@ -46,9 +46,9 @@ def test_surrogate_changes_only_the_gradient(backend):
 @pytest.mark.parametrize(
     ("name", "dtype", "n", "d", "widths"),
     [
-        ("plain", torch.float32, 67, 67, (69,)),
-        ("plain", torch.bfloat16, 19, 133, (133,)),
-        ("plain", torch.float16, 3, 515, (33,)),
+        ("shallow", torch.float32, 67, 67, (69,)),
+        ("shallow", torch.bfloat16, 19, 133, (133,)),
+        ("shallow", torch.float16, 3, 515, (33,)),
         ("two_layers_norm", torch.bfloat16, 19, 133, (133, 9)),
         ("moment", torch.float16, 19, 1031, None),
         ("outer", torch.float32, 19, 133, None),
@@ -65,7 +65,7 @@ def test_the_twin_multiplies_a_large_triangle_in_panels():
 
 @pytest.mark.parametrize(
     ("name", "dtype", "n"),
-    [("plain", torch.bfloat16, 523), ("layer_norm", torch.float32, 131), ("moment", torch.float32, 523)],
+    [("shallow", torch.bfloat16, 523), ("layer_norm", torch.float32, 131), ("moment", torch.float32, 523)],
 )
 def test_a_large_class_is_cut_into_pieces(gpu_tiles, name, dtype, n):
     op = make_op(name, 21, "triton")

@@ -50,7 +50,7 @@ def test_where_triton_cannot_run_the_twin_does_and_it_is_said_once(
 
 @pytest.mark.parametrize(("place", "value"), [(-1, None), (-5, 2**31), (-4, 1.0), (1, torch.ones(1, device="meta"))])
 def test_the_interpreter_refuses_the_arguments_that_a_gpu_would(place, value):
-    from vpntk_kernels.ntk.plain_backward import _pull
+    from vpntk_kernels.ntk.shallow_backward import _pull
 
     arguments = [*[torch.zeros(8)] * 9, 1, 1, 1, 1.0, 0.0]
     arguments[place] = value

@@ -22,10 +22,10 @@ from vpntk_kernels import Network, mean_sums, module_ntk_sums, ntk_sums, tiles, 
 from vpntk_kernels.backend import implementation, load
 
 # Between them, these launch every kernel of the sums.
-FAMILIES = ("plain", "layer_norm", "moment", "outer")
+FAMILIES = ("shallow", "layer_norm", "moment", "outer")
 
 
-@pytest.mark.parametrize(("name", "dtype"), [("plain", torch.float32), ("moment", torch.float16)])
+@pytest.mark.parametrize(("name", "dtype"), [("shallow", torch.float32), ("moment", torch.float16)])
 def test_rows_as_long_as_an_image_of_256_px(name, dtype, backend, monkeypatch):
     # With its usual tile, the interpreter would take 384 steps for each product.
     monkeypatch.setattr(tiles, "INTERPRETED_PRODUCT", tiles.Tile(32, 2**15, 2**15))
@@ -46,7 +46,7 @@ def test_triton_sorts_rows_into_a_thousand_classes():
     pytest.importorskip("triton")
     _, labels, scale = make_rows(1500, 1, 1000, torch.float32)
     scale[::7] = 0
-    groups = implementation("groups", True).group(labels, scale, 1000)
+    groups = implementation("rows", True).group(labels, scale, 1000)
     kept = scale.nonzero()[:, 0]
     assert groups.order[: len(kept)].tolist() == kept[labels[kept].argsort(stable=True)].tolist()
     assert groups.bounds.tolist() == [0, *labels[kept].bincount(minlength=1000).cumsum(0).tolist()]
@@ -77,7 +77,7 @@ def test_no_rows_give_zeros(name, backend):
 
 
 def test_strided_arguments(backend):
-    op = make_op("plain", 9, backend)
+    op = make_op("shallow", 9, backend)
     x, labels, weights = make_rows(10, 9, 2, torch.float32, op.network)
     assert_matches(op, x.T.contiguous().T[::2], labels[::2], weights[::2], 2)
 
@@ -98,7 +98,7 @@ def test_offsets_past_2_to_the_31(name):
 
 
 @pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
-@pytest.mark.parametrize("name", ["plain", "layer_norm", "moment"])
+@pytest.mark.parametrize("name", ["shallow", "layer_norm", "moment"])
 def test_a_batch_of_more_than_2_to_the_31_elements(name):
     if torch.cuda.mem_get_info()[1] < 2**35:
         pytest.skip("needs 32 GiB of GPU memory")

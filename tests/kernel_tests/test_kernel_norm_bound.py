@@ -77,7 +77,7 @@ def test_long_rows_keep_the_bound_though_a_cpu_adds_their_squares_in_fp32(name, 
 def test_the_bound_holds_when_the_preactivation_cancels(dtype):
     """The fused path forms h twice, in different orders. Here that h is mostly rounding error, and most of the norm."""
     pytest.importorskip("triton")
-    op = make_op("plain", 64, "triton")
+    op = make_op("shallow", 64, "triton")
     matrix, last = op.network.weights
     matrix[:, 32:] = -matrix[:, :32].mul_(2.0**10)
     last.mul_(2.0**-20)
@@ -87,7 +87,7 @@ def test_the_bound_holds_when_the_preactivation_cancels(dtype):
     assert ((norms > 0) & (norms <= weights)).all()
 
 
-@pytest.mark.parametrize("name", ["plain", "two_layers_norm", "moment", "outer", "module"])
+@pytest.mark.parametrize("name", ["shallow", "two_layers_norm", "moment", "outer", "module"])
 def test_no_row_affects_another(name, backend):
     """Class 0 has five good rows, mixed with rows that must add nothing. The rows of class 1 are extreme."""
     dtype = torch.bfloat16

@@ -1,4 +1,4 @@
-"""The teacher's clipped gradient sums: against autograd in float64, and the bound that privacy rests on."""
+"""The classifier's clipped gradient sums: against autograd in float64, and the bound that privacy rests on."""
 
 import pytest
 import torch
@@ -35,7 +35,32 @@ def test_work_that_spans_several_gpu_tiles_or_is_cut_into_pieces(gpu_tiles, n, d
 
 def test_the_twin_adds_up_its_chunks(monkeypatch):
     monkeypatch.setattr(twin, "CHUNK_ELEMENTS", 1)
-    assert error(make_rows(150, 7, 3, torch.float32), make_head(3, 7), 0.3, "torch") < 1e-5
+    assert error(make_rows(300, 7, 3, torch.float32), make_head(3, 7), 0.3, "torch") < 1e-5
+
+
+def test_blocks_are_added_in_float64(backend):
+    """In fp32, what the last block adds would be lost in the rounding of the first's sum."""
+    x, labels = torch.ones(257, 1, device=DEVICE), torch.zeros(257, dtype=torch.int64, device=DEVICE)
+    weights = torch.tensor([1.0] * 256 + [1e-7], device=DEVICE)
+
+    def sums(rows):
+        head = make_head(2, 1)
+        return residual_sums(x[rows], labels[rows], weights[rows], head, 1e-3, backend=backend, dtype=torch.float64)
+
+    assert relative_error(sums(slice(257)) - sums(slice(256)), sums(slice(256, 257))) < 1e-5
+
+
+@pytest.mark.parametrize("way", ["torch", "triton"])
+def test_what_a_row_adds_does_not_depend_on_how_many_rows_there_are(way, gpu_tiles):
+    x, labels, weights = make_rows(300, 70, 3, torch.float16)
+    weights[1:] = 0
+    alone, among = (residual_sums(x[:n], labels[:n], weights[:n], make_head(3, 70), 0.3, backend=way) for n in (1, 300))
+    assert alone.any() and torch.equal(alone, among)
+
+
+def test_the_kernel_adds_up_its_chunks(monkeypatch):
+    monkeypatch.setattr(pytest.importorskip("vpntk_kernels.residual.kernel"), "MOST_LOGITS", 1)
+    assert error(make_rows(300, 7, 3, torch.float32), make_head(3, 7), 0.3, "triton") < 1e-5
 
 
 def test_a_sure_head_still_gives_the_gradients_direction(backend):

@@ -1,6 +1,8 @@
 """Tuning chooses the fastest way that is right, from made-up rows alone, and nothing it meets can fail a call."""
 
 import functools
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -8,7 +10,7 @@ import torch
 from kernel_tests.cases import make_op, make_rows, relative_error, with_gradient
 from vpntk_kernels import dispatch, mean_sums, tiles, tuning
 from vpntk_kernels.dispatch import Call, Choice
-from vpntk_kernels.moments import closed
+from vpntk_kernels.moments import twin
 from vpntk_kernels.trials import search
 from vpntk_kernels.trials.trial import TOLERANCE, Trial
 
@@ -42,7 +44,7 @@ def tuned():
 
 def test_the_fastest_is_reported_and_runs_afterwards(monkeypatch):
     assert tuned() == {NAME: "compiled"}
-    monkeypatch.setattr(closed, "sums", lambda *args: ("closed", None))
+    monkeypatch.setattr(twin, "closed", lambda *args: ("closed", None))
     assert mean_sums(*ROWS, 2) == "closed"
     assert mean_sums(*ROWS, 2, backend="torch").shape == (2, 5)
 
@@ -55,8 +57,8 @@ def test_nothing_is_timed_outside_tuning_or_on_a_cpu_unasked(timed):
 
 
 def test_trials_see_only_made_up_rows_and_leave_the_global_generator_alone(monkeypatch):
-    seen, sums = [], closed.sums
-    monkeypatch.setattr(closed, "sums", lambda x, *rest: seen.append(x) or sums(x, *rest))
+    seen, sums = [], twin.closed
+    monkeypatch.setattr(twin, "closed", lambda x, *rest: seen.append(x) or sums(x, *rest))
     state = torch.get_rng_state()
     tuned()
     *trials, real = seen
@@ -75,6 +77,30 @@ def test_the_next_process_reads_the_cache_unless_it_is_damaged(timed, tmp_path):
         assert tuned() == {NAME: "compiled"} and len(timed) == 4 + 2 * count
 
 
+def test_only_calls_with_much_arithmetic_are_tuned(monkeypatch):
+    searched = []
+    monkeypatch.setattr(search, "uses_triton", lambda *args: True)
+    monkeypatch.setattr(search, "fastest", lambda call, device: searched.append(call) or Choice("torch"))
+    small = [Call("outer", torch.float32, 256, 1024, 10), Call("residual", torch.float32, 256, 1489, 1000)]
+    large = Call("ntk", torch.bfloat16, 65_536, 512, 10, widths=(1024, 1))
+    with tuning():
+        for call in (*small, large):
+            dispatch._choose(call, "auto", CPU)
+    assert searched == [large]
+
+
+def test_ranks_that_start_together_search_once(timed):
+    together, trial = threading.Barrier(3), Trial(Call.of("mean", ROWS[0], 2), CPU)
+
+    def rank(_):
+        together.wait()
+        return search.fastest(trial.call, CPU)
+
+    with ThreadPoolExecutor(3) as ranks:
+        assert list(ranks.map(rank, range(3))) == [Choice("compiled")] * 3
+    assert len(timed) == 2
+
+
 def test_a_cache_that_cannot_be_written_costs_only_time(tmp_path):
     (tmp_path / "vpntk").touch()
     assert tuned() == {NAME: "compiled"}
@@ -82,8 +108,8 @@ def test_a_cache_that_cannot_be_written_costs_only_time(tmp_path):
 
 @pytest.mark.parametrize("factor", [0.9, 1 + 1e-5, None], ids=["wrong", "above the bound", "failing"])
 def test_a_faster_way_that_is_not_right_is_never_chosen(monkeypatch, factor):
-    sums = closed.sums
-    monkeypatch.setattr(closed, "sums", lambda *args: (sums(*args)[0] * factor, None))
+    sums = twin.closed
+    monkeypatch.setattr(twin, "closed", lambda *args: (sums(*args)[0] * factor, None))
     assert tuned() == {NAME: "torch"}
 
 
@@ -108,7 +134,7 @@ def test_every_alternative_tile_is_right_and_the_fastest_of_each_kind_is_kept(gp
 
 def test_a_backward_pass_uses_the_tiles_of_its_call(gpu_tiles):
     choice = Choice("triton", {"half accumulate": tiles.ALTERNATIVES["half"][-1]})
-    op = make_op("plain", 70, choice, widths=(70,))
+    op = make_op("shallow", 70, choice, widths=(70,))
     rows = make_rows(5, 70, 1, torch.bfloat16, op.network)
     for actual, exact in zip(*(with_gradient(f, *rows, classes=1) for f in (op.sums, op.exact)), strict=True):
         assert relative_error(actual, exact) < 1e-2

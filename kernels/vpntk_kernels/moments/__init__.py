@@ -16,10 +16,9 @@ from torch.autograd.function import once_differentiable
 from vpntk_kernels import tiles
 from vpntk_kernels.backend import check_rows, implementation, no_rows
 from vpntk_kernels.dispatch import Backend, Call, dispatch
-from vpntk_kernels.groups.twin import group
-from vpntk_kernels.moments import closed, cpu
-from vpntk_kernels.powers.cpu import suits
+from vpntk_kernels.moments import cpu, twin
 from vpntk_kernels.rounding import reciprocal, shrunk, true_fp32
+from vpntk_kernels.rows.twin import group, long_on_cpu
 
 
 def mean_sums(x: Tensor, labels: Tensor, weights: Tensor, classes: int, *, backend: Backend = "auto") -> Tensor:
@@ -37,17 +36,17 @@ def _sums(x: Tensor, labels: Tensor, weights: Tensor, classes: int, backend: Bac
     if len(x) == 0:
         return no_rows(x, classes, orders * x.shape[1])
     call = Call.of("mean" if orders == 1 else "moments", x, classes)
-    return dispatch(call, backend, _MomentSums.apply, closed.sums, x, labels, weights, classes, orders)
+    return dispatch(call, backend, _MomentSums.apply, twin.closed, x, labels, weights, classes, orders)
 
 
 def _forward(
     x: Tensor, labels: Tensor, weights: Tensor, classes: int, orders: int, triton: bool
 ) -> tuple[Tensor, tuple[Tensor, ...], Any]:
-    if not triton and suits(x):
+    if not triton and long_on_cpu(x):
         sums, *terms = cpu.forward(x, labels, weights, classes, orders)
         return sums, tuple(terms), group(labels, terms[-1], classes) if terms else None
     with true_fp32(x.device):
-        norms = implementation("powers", triton).power_sums(x, fourth=orders == 2).sqrt_()
+        norms = implementation("rows", triton).power_sums(x, fourth=orders == 2).sqrt_()
         if orders == 2:
             norms[1].sqrt_()
         else:
@@ -56,7 +55,7 @@ def _forward(
         # A row inside the unit ball is not clipped, so its norm has no part in its gradient.
         normalised = (norms[0] > (1 if orders == 1 else 0)).float()
         scale = (shrunk(weights, labels, classes, (ratios > 0).all(0)) / math.sqrt(orders)).float()
-        groups = implementation("groups", triton).group(labels, scale, classes)
+        groups = implementation("rows", triton).group(labels, scale, classes)
         return implementation("moments", triton).sums(x, ratios, scale, groups), (ratios, normalised, scale), groups
 
 

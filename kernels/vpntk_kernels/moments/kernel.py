@@ -10,15 +10,14 @@ import triton.language as tl
 from torch import Tensor
 
 from vpntk_kernels import tiles
-from vpntk_kernels.blocks import span
-from vpntk_kernels.groups.kernel import Groups, members, piece
 from vpntk_kernels.launch import launch
-from vpntk_kernels.powers.kernel import pieces_of
+from vpntk_kernels.rows.kernel import Groups, members, piece, pieces_of, span
 
 
 def sums(x: Tensor, ratios: Tensor, scale: Tensor, groups: Groups) -> Tensor:
     """`x` [n, d], `ratios` [orders, n] and `scale` [n] give [classes, orders·d]."""
-    (n, d), orders = x.shape, len(ratios)
+    n, d = x.shape
+    orders = len(ratios)
     tile = tiles.stream_tile(x, groups.mean_size, d, widest=256)
     programs = groups.classes * tile.count(1, d)
     splits = tiles.splits(x, programs, groups.mean_size // tile.m, waves=8)
@@ -30,7 +29,8 @@ def sums(x: Tensor, ratios: Tensor, scale: Tensor, groups: Groups) -> Tensor:
 
 def gradient(grad: Tensor, x: Tensor, ratios: Tensor, normalised: Tensor, scale: Tensor, groups: Groups) -> Tensor:
     """The gradient with respect to `x`. `normalised` [n] is 1 where r₁ depends on the row, and otherwise 0."""
-    (n, d), orders = x.shape, len(ratios)
+    n, d = x.shape
+    orders = len(ratios)
     tile = tiles.stream_tile(x, n, d)
     pieces = pieces_of(d, tile)
     shared = x, grad, ratios, scale, groups.labels

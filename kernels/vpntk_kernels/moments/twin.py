@@ -3,12 +3,14 @@
 For a class's gradient [G₁; G₂], a row's is  scale·(r₁·(G₁ − u·⟨u, G₁⟩) + 2·r₂·t ⊙ (G₂ − t²·⟨t², G₂⟩)).
 """
 
+import math
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from vpntk_kernels.groups.twin import Groups, rows_per_chunk
+from vpntk_kernels.rounding import reciprocal, shrunk
+from vpntk_kernels.rows.twin import Groups, rows_per_chunk
 
 
 def sums(x: Tensor, ratios: Tensor, scale: Tensor, groups: Groups) -> Tensor:
@@ -45,3 +47,16 @@ def _chunks(x: Tensor, groups: Groups) -> Iterator[tuple[int, Tensor, Tensor]]:
     for label, members in groups.members.items():
         for rows in members.split(rows_per_chunk(x)):
             yield label, rows, x.index_select(0, rows).float()
+
+
+def closed(x: Tensor, labels: Tensor, weights: Tensor, classes: int, orders: int) -> tuple[Tensor, Tensor]:
+    """The sums as one graph for `torch.compile`, and which rows they hold."""
+    squares = x.double().square()
+    if orders == 1:
+        ratios = reciprocal(squares.sum(1).clamp_min(1).sqrt())[None]
+    else:
+        ratios = reciprocal(torch.stack([squares.sum(1).sqrt(), squares.square().sum(1).sqrt().sqrt()]))
+    scale = (shrunk(weights, labels, classes, (ratios > 0).all(0)) / math.sqrt(orders)).float()
+    selector = torch.where(torch.arange(classes, device=x.device)[:, None] == labels, scale, 0)
+    rows = torch.where(scale[:, None] > 0, x.float(), 0)
+    return torch.cat([selector @ (rows * ratios[k, :, None]) ** (k + 1) for k in range(orders)], 1), scale > 0

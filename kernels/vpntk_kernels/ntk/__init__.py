@@ -15,7 +15,7 @@ from torch.autograd.function import once_differentiable
 from vpntk_kernels import tiles
 from vpntk_kernels.backend import check_rows, implementation, load, no_rows
 from vpntk_kernels.dispatch import Backend, Call, dispatch
-from vpntk_kernels.ntk import closed, twin
+from vpntk_kernels.ntk import twin
 from vpntk_kernels.ntk.network import Network, Operands
 from vpntk_kernels.rounding import LARGEST_NTK_SQUARE, shrunk, true_fp32
 
@@ -45,7 +45,7 @@ def ntk_sums(
     widths = tuple(len(weight) for weight in network.weights)
     call = Call.of("ntk", x, classes, widths=widths, layer_norm=network.layer_norm, surrogate=float(surrogate))
     operands = network.operands(x.device, x.dtype)
-    return dispatch(call, backend, _sums, closed.sums, x, labels, weights, operands, classes, float(surrogate))
+    return dispatch(call, backend, _sums, twin.closed, x, labels, weights, operands, classes, float(surrogate))
 
 
 def _sums(
@@ -53,11 +53,11 @@ def _sums(
 ) -> Tensor:
     if triton and len(network.weights) == 1 and not network.layer_norm:
         keep = x.requires_grad and torch.is_grad_enabled()
-        return _PlainSums.apply(x, labels, weights, network, classes, surrogate, keep)
+        return _ShallowSums.apply(x, labels, weights, network, classes, surrogate, keep)
     return _LayerSums.apply(x, labels, weights, network, classes, surrogate, triton)
 
 
-class _PlainSums(torch.autograd.Function):
+class _ShallowSums(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -69,16 +69,17 @@ class _PlainSums(torch.autograd.Function):
         surrogate: float,
         keep: bool,
     ) -> Tensor:
-        sums, trace = load("ntk.plain").forward(x, labels, weights, network, classes, keep)
+        sums, trace = load("ntk.shallow").forward(x, labels, weights, network, classes, keep)
         ctx.save_for_backward(x, labels)  # the trace holds the labels too, but only this notices a change in place
-        ctx.rest, ctx.tiling = (trace, network, surrogate), tiles.current()
+        ctx.rest = (trace, network, surrogate)
+        ctx.tiling = tiles.current()
         return sums
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         with tiles.using(ctx.tiling):
-            dx = load("ntk.plain_backward").backward(grad.contiguous(), ctx.saved_tensors[0], *ctx.rest)
+            dx = load("ntk.shallow_backward").backward(grad.contiguous(), ctx.saved_tensors[0], *ctx.rest)
         return dx, None, None, None, None, None, None
 
 
@@ -98,17 +99,18 @@ class _LayerSums(torch.autograd.Function):
         surrogate: float,
         triton: bool,
     ) -> Tensor:
-        factors, powers, products = (implementation(name, triton) for name in ("ntk", "powers", "products"))
+        factors, rows, products = (implementation(name, triton) for name in ("ntk", "rows", "products"))
         with true_fp32(x.device):
             z = factors.preactivate(x, network)
             slopes, inputs = factors.factors(z, network)
             layers = twin.layers(x, slopes, inputs, network)
-            squares = torch.stack([powers.power_sums(factor)[0] for layer in layers for factor in layer])
-            g_squares, a_squares = squares[0::2], squares[1::2] + 1
+            squares = torch.stack([rows.power_sums(factor)[0] for layer in layers for factor in layer])
+            g_squares = squares[0::2]
+            a_squares = squares[1::2] + 1
             norm_square = (g_squares * a_squares).sum(0)
             usable = (norm_square <= LARGEST_NTK_SQUARE) & (squares <= LARGEST_NTK_SQUARE).all(0)
             scale = torch.where(usable, shrunk(weights, labels, classes, usable) * norm_square.rsqrt(), 0).float()
-            groups = implementation("groups", triton).group(labels, scale, classes)
+            groups = implementation("rows", triton).group(labels, scale, classes)
             sums = x.new_empty(classes, network.dim, dtype=torch.float32)
             for (g, a), block in zip(layers, _blocks(sums, layers), strict=True):
                 products.layer_sums(g, a, scale, groups, block)

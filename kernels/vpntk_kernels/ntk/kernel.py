@@ -10,9 +10,9 @@ import triton.language as tl
 from torch import Tensor
 
 from vpntk_kernels import tiles
-from vpntk_kernels.blocks import matmul, span
 from vpntk_kernels.launch import launch
 from vpntk_kernels.ntk.network import LAYER_NORM_EPS, Operands
+from vpntk_kernels.rows.kernel import matmul, span
 
 
 def preactivate(x: Tensor, network: Operands) -> Tensor:
@@ -32,7 +32,8 @@ def factors(z: Tensor, network: Operands) -> tuple[list[Tensor], list[Tensor]]:
 
 def _product(a: Tensor, b: Tensor, bias: Tensor | None = None, gate: Tensor | None = None) -> Tensor:
     """(a·b + bias) ⊙ 1[gate > 0] in fp32."""
-    (n, p), q = a.shape, b.shape[1]
+    n, p = a.shape
+    q = b.shape[1]
     out = a.new_empty(n, q, dtype=torch.float32)
     tile = tiles.product_tile(b, n, q, p, "activate_short")
     launch(_linear, tile.count(n, q), tile, a, b, bias, gate, out, n, p, q, a.stride(0), *b.stride())

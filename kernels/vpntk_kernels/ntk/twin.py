@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 
 from vpntk_kernels.ntk.network import LAYER_NORM_EPS, Operands
+from vpntk_kernels.products.twin import class_sums
+from vpntk_kernels.rounding import LARGEST_NTK_SQUARE, shrunk
 
 
 def preactivate(x: Tensor, network: Operands) -> Tensor:
@@ -24,7 +26,8 @@ def preactivate(x: Tensor, network: Operands) -> Tensor:
 
 def factors(z: Tensor, network: Operands, surrogate: float = 0.0) -> tuple[list[Tensor], list[Tensor]]:
     """From z₁, each hidden layer's g and each later layer's input a. Autograd can differentiate both."""
-    masks, inputs = [_mask(z, surrogate)], [z.relu()]
+    masks = [_mask(z, surrogate)]
+    inputs = [z.relu()]
     if len(network.weights) == 2:
         z = torch.addmm(network.biases[1], inputs[0], network.weights[1].T)
         masks.append(_mask(z, surrogate))
@@ -54,3 +57,23 @@ def _mask(z: Tensor, surrogate: float) -> Tensor:
         return step
     soft = torch.sigmoid(surrogate * z)
     return step + (soft - soft.detach())
+
+
+def closed(
+    x: Tensor, labels: Tensor, weights: Tensor, network: Operands, classes: int, surrogate: float
+) -> tuple[Tensor, Tensor]:
+    """The sums as one graph for `torch.compile`, and which rows they hold."""
+    x = x.float()
+    pairs = layers(x, *factors(preactivate(x, network), network, surrogate), network)
+    squares = torch.stack([factor.double().square().sum(1) for layer in pairs for factor in layer])
+    norm_square = (squares[0::2] * (squares[1::2] + 1)).sum(0)
+    usable = (norm_square <= LARGEST_NTK_SQUARE) & (squares <= LARGEST_NTK_SQUARE).all(0)
+    scale = torch.where(usable, shrunk(weights, labels, classes, usable) * norm_square.rsqrt(), 0).float()
+    used = scale > 0
+    selector = (torch.arange(classes, device=x.device)[:, None] == labels).float()
+    blocks = []
+    for g, a in pairs:
+        left = torch.where(used[:, None], g * scale[:, None], 0)
+        right = torch.where(used[:, None], a, 0)
+        blocks += [class_sums(left, right, labels, used, classes).flatten(1), selector @ left]
+    return torch.cat(blocks, 1), used

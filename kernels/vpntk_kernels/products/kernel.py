@@ -14,9 +14,8 @@ from torch import Tensor
 
 from vpntk_kernels import tiles
 from vpntk_kernels.backend import unit_stride
-from vpntk_kernels.blocks import lift, span, truncate
-from vpntk_kernels.groups.kernel import Groups, grouped_matmul, members, piece
 from vpntk_kernels.launch import launch
+from vpntk_kernels.rows.kernel import Groups, grouped_matmul, lift, members, piece, span, truncate
 
 
 def layer_sums(left: Tensor, right: Tensor, scale: Tensor, groups: Groups, out: Tensor) -> None:
@@ -36,7 +35,8 @@ def triangle_sums(u: Tensor, scale: Tensor, groups: Groups) -> Tensor:
 
 def class_matmul(x: Tensor, matrices: Tensor, groups: Groups) -> Tensor:
     """Each row of `x` [n, p] times its class's matrix [classes, p, q], in fp32. A row in no group gives zeros."""
-    (n, p), q = x.shape, matrices.shape[2]
+    n, p = x.shape
+    q = matrices.shape[2]
     x = unit_stride(x)
     out = x.new_zeros(n, q, dtype=torch.float32)
     tile = tiles.product_tile(matrices, n, q, p)
@@ -46,7 +46,8 @@ def class_matmul(x: Tensor, matrices: Tensor, groups: Groups) -> Tensor:
 
 
 def _sums(left: Tensor, right: Tensor, scale: Tensor, groups: Groups, out: Tensor, triangle: bool) -> None:
-    p, q = left.shape[1], right.shape[1]
+    p = left.shape[1]
+    q = right.shape[1]
     tile = tiles.product_tile(right, p, q, groups.mean_size)
     programs = groups.classes * tile.count(p, q)
     splits = tiles.splits(right, programs, groups.mean_size // tile.k, waves=4)
@@ -145,7 +146,8 @@ def _class_matmul(
     stop = tl.load(bounds + classes)
     rows, rows_ok = members(order, first, stop, M)
     total = tl.zeros((M, N), tl.float32)
-    x_rows, columns = x + rows * x_stride, matrices + j * q_stride
+    x_rows = x + rows * x_stride
+    columns = matrices + j * q_stride
     total = grouped_matmul(
         total, x_rows, columns, j < q, p_stride, class_stride, p, labels, order, bounds, first, stop, M, K
     )

@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from vpntk_kernels.groups.twin import Groups
+from vpntk_kernels.rows.twin import Groups
 
 #: A triangle is multiplied in panels of at least this many rows, each from the diagonal on.
 PANEL = 128
@@ -14,7 +14,8 @@ PANEL = 128
 
 def layer_sums(left: Tensor, right: Tensor, scale: Tensor, groups: Groups, out: Tensor) -> None:
     """Fill `out` [classes, p·q + p] with Σ scale·left·rightᵀ, then Σ scale·left, for left [n, p] and right [n, q]."""
-    p, q = left.shape[1], right.shape[1]
+    p = left.shape[1]
+    q = right.shape[1]
     if len(groups.members) < groups.classes:
         out.zero_()
     for label, rows in groups.members.items():
@@ -26,7 +27,8 @@ def layer_sums(left: Tensor, right: Tensor, scale: Tensor, groups: Groups, out: 
 def triangle_sums(u: Tensor, scale: Tensor, groups: Groups) -> Tensor:
     """The upper triangle of Σ scale·u·uᵀ, row by row, with the entries off the diagonal times √2."""
     d = u.shape[1]
-    places, square = _triangle(d, u.device), u.new_empty(d, d)
+    places = _triangle(d, u.device)
+    square = u.new_empty(d, d)
     out = u.new_zeros(groups.classes, len(places))
     panel = max(PANEL, -(-d // 8))
     for label, rows in groups.members.items():
@@ -52,3 +54,27 @@ def class_matmul(x: Tensor, matrices: Tensor, groups: Groups) -> Tensor:
     for label, rows in groups.members.items():
         out.index_copy_(0, rows, x.index_select(0, rows).float() @ matrices[label])
     return out
+
+
+def class_sums(left: Tensor, right: Tensor, labels: Tensor, used: Tensor, classes: int) -> Tensor:
+    """Σ left·rightᵀ by class, as [classes, p, q]. `left` [n, p] and `right` [n, q] are zero in rows not `used`.
+
+    For the closed forms: no shape depends on the labels. Each class is padded to whole blocks of rows. One batched
+    product sums each block, and a second adds up each class's.
+    """
+    n = len(labels)
+    if classes == 1:
+        return (left.T @ right)[None]
+    size = -(-n // (2 * classes))
+    blocks, names = (torch.arange(count, device=labels.device) for count in (n // size + classes, classes + 1))
+    keys, order = torch.where(used, labels, classes).sort(stable=True)
+    bounds = torch.searchsorted(keys, names)
+    counts = (bounds.diff() + size - 1) // size
+    ends = counts.cumsum(0)
+    owners = torch.searchsorted(ends, blocks, right=True).clamp_max(classes - 1)
+    firsts = bounds[owners] + (blocks - (ends - counts)[owners]) * size
+    places = firsts[:, None] + torch.arange(size, device=labels.device)
+    rows = order[places.clamp_max(n - 1)]
+    inside = places < bounds[owners + 1, None]
+    products = (left[rows] * inside[..., None]).mT @ right[rows]
+    return ((names[:-1, None] == owners).float() @ products.flatten(1)).unflatten(1, products.shape[1:])

@@ -45,7 +45,8 @@ def _stretch(canvas: tl.tensor, sides: tl.tensor, out: tl.tensor, size: int, M: 
 
     top, bottom, dy = _taps(i, side, size)
     left, right, dx = _taps(j // 3, side, size)
-    left, right = 3 * left + j % 3, 3 * right + j % 3
+    left = 3 * left + j % 3
+    right = 3 * right + j % 3
     upper = _blend(canvas + (image * size + top) * line, left, right, dx, inside & (side > 0))
     lower = _blend(canvas + (image * size + bottom) * line, left, right, dx, inside & (side > 0))
     tl.store(out + (image * size + i) * line + j, tl.div_rn(upper + dy * (lower - upper), 255.0), inside)

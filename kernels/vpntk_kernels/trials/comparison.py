@@ -16,14 +16,14 @@ from vpntk_kernels.trials.trial import TOLERANCE, Trial
 
 # These sizes span several of a GPU's tiles, and end inside one.
 _ROWS = Call("mean", torch.float32, 70, 272, 3, backward=True)
-_PLAIN = replace(_ROWS, op="ntk", widths=(144, 3))
+_SHALLOW = replace(_ROWS, op="ntk", widths=(144, 3))
 FULL = (
-    _PLAIN,
-    replace(_PLAIN, dtype=torch.bfloat16, surrogate=4.0),
-    replace(_PLAIN, dtype=torch.bfloat16, backward=False),
-    replace(_PLAIN, dtype=torch.float16, backward=False),
-    replace(_PLAIN, dtype=torch.bfloat16, layer_norm=True),
-    replace(_PLAIN, widths=(144, 20, 3), layer_norm=True, surrogate=4.0),
+    _SHALLOW,
+    replace(_SHALLOW, dtype=torch.bfloat16, surrogate=4.0),
+    replace(_SHALLOW, dtype=torch.bfloat16, backward=False),
+    replace(_SHALLOW, dtype=torch.float16, backward=False),
+    replace(_SHALLOW, dtype=torch.bfloat16, layer_norm=True),
+    replace(_SHALLOW, widths=(144, 20, 3), layer_norm=True, surrogate=4.0),
     _ROWS,
     replace(_ROWS, op="moments"),
     replace(_ROWS, op="moments", dtype=torch.float16),
@@ -69,10 +69,12 @@ def _verdict(name: str, check: Callable[[], list[tuple[bool, str]]]) -> Verdict:
 
 
 def _sums(call: Call, device: torch.device, ways: list[str]) -> list[tuple[bool, str]]:
-    trial, findings = Trial(call, device), []
+    trial = Trial(call, device)
+    findings = []
     for way in ways:
         name, other, standard = ("kernel", "twin", Choice("torch")) if way == "triton" else ("twin", "reference", None)
-        error, norm = trial.error(Choice(way), trial.results(standard)), trial.largest_norm(Choice(way))
+        error = trial.error(Choice(way), trial.results(standard))
+        norm = trial.largest_norm(Choice(way))
         findings.append((error <= TOLERANCE[call.dtype], f"the {name} is {error:.0e} from the {other}"))
         findings.append((norm <= 1, f"a row of the {name} adds {norm:.7f} of its weight"))
     return findings
@@ -81,7 +83,8 @@ def _sums(call: Call, device: torch.device, ways: list[str]) -> list[tuple[bool,
 def _stretch(device: torch.device, ways: list[str]) -> list[tuple[bool, str]]:
     canvas = torch.randint(256, (3, 24, 24, 3), generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
     sides = torch.tensor([0, 13, 24], dtype=torch.int32)
-    expected, findings = reference.stretch(canvas, sides), []
+    expected = reference.stretch(canvas, sides)
+    findings = []
     for way in ways:
         images = stretch(canvas.to(device), sides.to(device), torch.float32, backend=way)
         error = float((images.cpu() - expected).abs().max())

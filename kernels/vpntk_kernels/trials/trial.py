@@ -34,7 +34,8 @@ class Trial:
     """The inputs come from the call's shapes and a fixed seed. No global generator is touched."""
 
     def __init__(self, call: Call, device: torch.device) -> None:
-        self.call, self.device = call, device
+        self.call = call
+        self.device = device
         # Small inputs are the same on every device. Large ones would take a CPU too long.
         large = device.type == "cuda" and call.n * call.d > 2**16
         self._generator = torch.Generator(device if large else "cpu").manual_seed(0)
@@ -68,7 +69,8 @@ class Trial:
         # Each class gets one row, so nothing is summed. A residual reaches every class, so there is one in all.
         alone = min(call.n, 1 if call.op == "residual" else call.classes)
         x = self.x * 16
-        x[alone::2, -1], x[alone + 1 :: 2, 0] = math.nan, math.inf
+        x[alone::2, -1] = math.nan
+        x[alone + 1 :: 2, 0] = math.inf
         labels = torch.arange(call.n, device=self.device) % call.classes
         if call.op == "residual":  # The least likely label gives a gradient that needs clipping.
             labels[:1] = (x[:1].float() @ self.options["head"].T).argmin(1)
@@ -105,7 +107,8 @@ class Trial:
 
     def _network(self) -> Network:
         """Its first pre-activations are exact in any order of summation, and never zero, so no mask can flip there."""
-        weights, biases = [], []
+        weights = []
+        biases = []
         for inputs, outputs in itertools.pairwise((self.call.d, *self.call.widths)):
             unit = 2.0 ** -(3 + inputs.bit_length() // 2)
             weights.append(self._coarse(outputs, inputs) * unit)

@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 from vpntk_kernels import tiles
 from vpntk_kernels.backend import check_rows, implementation, no_rows
 from vpntk_kernels.dispatch import Backend, Call, dispatch
-from vpntk_kernels.outer import closed
+from vpntk_kernels.products.twin import class_sums
 from vpntk_kernels.rounding import reciprocal, shrunk, true_fp32
 
 
@@ -22,7 +22,7 @@ def outer_sums(x: Tensor, labels: Tensor, weights: Tensor, classes: int, *, back
     check_rows(x, labels, weights, classes)
     if len(x) == 0:
         return no_rows(x, classes, math.comb(x.shape[1] + 1, 2))
-    return dispatch(Call.of("outer", x, classes), backend, _OuterSums.apply, closed.sums, x, labels, weights, classes)
+    return dispatch(Call.of("outer", x, classes), backend, _OuterSums.apply, closed, x, labels, weights, classes)
 
 
 def unpack_outer(packed: Tensor) -> Tensor:
@@ -42,10 +42,10 @@ class _OuterSums(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, labels: Tensor, weights: Tensor, classes: int, triton: bool) -> Tensor:
         with true_fp32(x.device):
-            norms = implementation("powers", triton).power_sums(x)[0].sqrt_()
+            norms = implementation("rows", triton).power_sums(x)[0].sqrt_()
             ratio = reciprocal(norms.clamp_min(1))
             scale = shrunk(weights, labels, classes, ratio > 0).float()
-            groups = implementation("groups", triton).group(labels, scale, classes)
+            groups = implementation("rows", triton).group(labels, scale, classes)
             u = x * ratio[:, None]
             sums = implementation("products", triton).triangle_sums(u, scale, groups)
         ctx.save_for_backward(u, ratio, norms > 1, scale)
@@ -63,3 +63,13 @@ class _OuterSums(torch.autograd.Function):
             du.addcmul_(u, (torch.linalg.vecdot(u, du) * clipped)[:, None], value=-1)
             dx = du.mul_((2 * scale * ratio)[:, None]).masked_fill_(scale[:, None] == 0, 0)
         return dx.to(dtype), None, None, None, None
+
+
+def closed(x: Tensor, labels: Tensor, weights: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+    """The sums as one graph for `torch.compile`, and which rows they hold."""
+    ratio = reciprocal(x.double().square().sum(1).clamp_min(1).sqrt())
+    scale = shrunk(weights, labels, classes, ratio > 0).float()
+    u = torch.where(scale[:, None] > 0, x * ratio[:, None], 0)
+    i, j = torch.triu_indices(x.shape[1], x.shape[1], device=x.device)
+    squares = class_sums(u * scale[:, None], u, labels, scale > 0, classes)
+    return squares[:, i, j] * torch.where(i == j, 1.0, math.sqrt(2)), scale > 0

@@ -1,4 +1,4 @@
-"""The gradient of the plain network's NTK sums with respect to x, fused, in Triton. The names are `plain`'s.
+"""The gradient of the shallow network's NTK sums with respect to x, fused, in Triton. The names are `shallow`'s.
 
 For a class's gradient [G; G_b; G_h; G_o], and σ' the slope of sigmoid(surrogate·z), or 0 in the exact mode:
 
@@ -17,17 +17,18 @@ import triton.language as tl
 from torch import Tensor
 
 from vpntk_kernels import tiles
-from vpntk_kernels.blocks import matmul, span
-from vpntk_kernels.groups.kernel import grouped_matmul, members
 from vpntk_kernels.launch import launch
 from vpntk_kernels.ntk.network import Operands
-from vpntk_kernels.ntk.plain import Trace
+from vpntk_kernels.ntk.shallow import Trace
 from vpntk_kernels.products.kernel import class_matmul
+from vpntk_kernels.rows.kernel import grouped_matmul, matmul, members, span
 
 
 def backward(grad: Tensor, x: Tensor, trace: Trace, network: Operands, surrogate: float) -> Tensor:
     """`grad` [classes, dim], contiguous, gives [n, d]."""
-    (n, d), width, groups = x.shape, len(network.readout), trace.groups
+    n, d = x.shape
+    width = len(network.readout)
+    groups = trace.groups
     dtype = torch.float32 if x.dtype == torch.float32 else torch.bfloat16
     # `dim` is often odd. In the copy every class's matrix is aligned, as wide loads need.
     matrices = grad[:, : width * d].unflatten(1, (width, d)).to(dtype, copy=True, memory_format=torch.contiguous_format)

@@ -1,7 +1,8 @@
-"""Rows grouped by class: a stable counting sort in Triton, with no atomics and nothing read on the host.
+"""What the Triton kernels do with rows: address them, take their norms in float64, and group them by class.
 
-A row's place is the number of rows in lower classes, plus those of its class in earlier blocks, plus those of its class
-before it in its own block. One running sum over the counts [classes, blocks] gives the first two.
+The grouping is a stable counting sort, with no atomics and nothing read on the host. A row's place is the number of
+rows in lower classes, plus those of its class in earlier tiles, plus those of its class before it in its own tile. One
+running sum over the counts [classes, tiles] gives the first two.
 """
 
 from dataclasses import dataclass
@@ -12,8 +13,101 @@ import triton.language as tl
 from torch import Tensor
 
 from vpntk_kernels import tiles
-from vpntk_kernels.blocks import matmul, span
 from vpntk_kernels.launch import launch
+
+STEPS_PER_PIECE = 16
+
+
+def lift(dtype: torch.dtype) -> float:
+    """The power of two by which coefficients in [0, 1] are raised, so that fp16 holds the small ones too."""
+    return 2.0**14 if dtype == torch.float16 else 1.0
+
+
+@triton.jit
+def span(index: tl.tensor, SIDE: tl.constexpr) -> tl.tensor:
+    """The indices that tile number `index` covers. They are int64, and so is every offset made from them."""
+    return index.to(tl.int64) * SIDE + tl.arange(0, SIDE)
+
+
+@triton.jit
+def truncate(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Round fp32 towards zero to a value that `dtype` holds exactly, so that a later cast cannot enlarge it."""
+    if dtype == tl.bfloat16:
+        value = (value.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
+    elif dtype == tl.float16:
+        value = (value.to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
+        value = tl.where(tl.abs(value) < 2.0**-14, 0.0, value)
+    return value
+
+
+@triton.jit
+def matmul(
+    total: tl.tensor,
+    a_rows: tl.tensor,
+    rows_ok: tl.tensor,
+    b_columns: tl.tensor,
+    columns_ok: tl.tensor,
+    b_step: int,
+    depth: int,
+    K: tl.constexpr,
+) -> tl.tensor:
+    """total + A·B in the dtype of B, from pointers to the start of each row of A and of each column of B."""
+    steps = tl.arange(0, K)
+    a_at = a_rows[:, None] + steps[None, :]
+    b_at = b_columns[None, :] + steps.to(tl.int64)[:, None] * b_step
+    for start in range(0, depth, K):
+        inside = steps < depth - start
+        a = tl.load(a_at, rows_ok[:, None] & inside[None, :], other=0.0)
+        b = tl.load(b_at, inside[:, None] & columns_ok[None, :], other=0.0)
+        total = tl.dot(a.to(b.dtype), b, total, input_precision="ieee")
+        a_at += K
+        b_at += tl.cast(b_step, tl.int64) * K
+    return total
+
+
+def pieces_of(length: int, tile: tiles.Tile) -> int:
+    """Long rows are cut into pieces, so that few rows fill a GPU."""
+    return -(-length // (STEPS_PER_PIECE * tile.n))
+
+
+def power_sums(x: Tensor, fourth: bool = False) -> Tensor:
+    """Σx² of each row as [1, n]; with `fourth`, Σx² and Σx⁴ as [2, n]. Neither can overflow or underflow."""
+    n, d = x.shape
+    tile = tiles.stream_tile(x, n, d)
+    pieces = pieces_of(d, tile)
+    out = x.new_empty(pieces, 1 + fourth, n, dtype=torch.float64)
+    launch(_power_sums, tile.count(n) * pieces, tile, x, out, n, d, pieces, x.stride(0), ORDERS=1 + fourth)
+    return out[0] if pieces == 1 else out.sum(0)
+
+
+@triton.jit
+def _power_sums(
+    x: tl.tensor,
+    out: tl.tensor,
+    n: int,
+    d: int,
+    pieces: int,
+    stride: int,
+    ORDERS: tl.constexpr,
+    M: tl.constexpr,
+    N: tl.constexpr,
+) -> None:
+    rows = span(tl.program_id(0) // pieces, M)
+    part = tl.program_id(0) % pieces
+    seconds = tl.zeros((M, N), tl.float64)
+    fourths = tl.zeros((M, N), tl.float64)
+    for start in range(part * N, d, pieces * N):
+        j = start + tl.arange(0, N)
+        values = tl.load(x + rows[:, None] * stride + j[None, :], (rows < n)[:, None] & (j < d)[None, :], other=0.0)
+        values = values.to(tl.float32).to(tl.float64)
+        squares = values * values
+        seconds += squares
+        if ORDERS == 2:
+            fourths += squares * squares
+    out += part.to(tl.int64) * ORDERS * n + rows
+    tl.store(out, tl.sum(seconds, 1), rows < n)
+    if ORDERS == 2:
+        tl.store(out + n, tl.sum(fourths, 1), rows < n)
 
 
 @dataclass(frozen=True)

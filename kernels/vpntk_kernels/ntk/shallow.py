@@ -1,4 +1,4 @@
-"""The NTK sums of the plain network (one hidden layer, no LayerNorm), fused, in Triton. Its twin is `ntk`'s own path.
+"""The NTK sums of the shallow network (one hidden layer, no LayerNorm), fused, in Triton. Its twin is `ntk`'s own path.
 
 With z = W·x + b, m = 1[z > 0], h = m ⊙ z, v the output layer's column sums and o its rows:
 
@@ -19,10 +19,9 @@ import triton.language as tl
 from torch import Tensor
 
 from vpntk_kernels import rounding, tiles
-from vpntk_kernels.blocks import lift, matmul, span, truncate
-from vpntk_kernels.groups.kernel import Groups, group, members, piece
 from vpntk_kernels.launch import launch
 from vpntk_kernels.ntk.network import Operands
+from vpntk_kernels.rows.kernel import Groups, group, lift, matmul, members, piece, span, truncate
 
 # The allowance grows with d. Up to this length it shrinks a row by less than bf16's own rounding does.
 LONGEST_ON_CHIP = 512
@@ -44,12 +43,16 @@ def forward(
     x: Tensor, labels: Tensor, weights: Tensor, network: Operands, classes: int, keep: bool
 ) -> tuple[Tensor, Trace]:
     """The sums [classes, dim]. With `keep`, the trace holds z."""
-    (n, d), (matrix,), (bias,) = x.shape, network.weights, network.biases
-    width, half = len(matrix), x.dtype != torch.float32
+    n, d = x.shape
+    (matrix,) = network.weights
+    (bias,) = network.biases
+    width = len(matrix)
+    half = x.dtype != torch.float32
     z = weights.new_empty(n, width) if keep or not half or d > LONGEST_ON_CHIP else None
 
     tile = tiles.product_tile(x, n, width, d, "activate_short" if d <= 1024 else "activate")
-    parts, words = tile.count(1, width), -(-width // 32)
+    parts = tile.count(1, width)
+    words = -(-width // 32)
     bits = x.new_empty(n, words, dtype=torch.int32)
     squares = x.new_empty(parts, 3, n, dtype=torch.float64)
     pointers = x, matrix, bias, network.readout, bits, squares, z
@@ -69,11 +72,15 @@ def forward(
 
 
 def _sums(x: Tensor, bits: Tensor, trace: Trace, network: Operands) -> Tensor:
-    (matrix,), (bias,), groups = network.weights, network.biases, trace.groups
-    (width, d), classes = matrix.shape, groups.classes
+    (matrix,) = network.weights
+    (bias,) = network.biases
+    groups = trace.groups
+    width, d = matrix.shape
+    classes = groups.classes
     tile = tiles.product_tile(x, width, d, groups.mean_size, "accumulate")
     splits = tiles.splits(x, classes * tile.count(width, d), groups.mean_size // tile.k)
-    pieces, parts = splits * classes, tile.count(1, d)
+    pieces = splits * classes
+    parts = tile.count(1, d)
     out = bias.new_empty(pieces, network.dim)
     rowsums = bias.new_empty(pieces, parts, width) if trace.z is None else None
     shared = bits, trace.terms[1], groups.order, groups.bounds, network.readout, rowsums, out
@@ -108,8 +115,10 @@ def _activate(
 ) -> None:
     parts = tl.cdiv(width, N)
     part = tl.program_id(0) % parts
-    rows, units = span(tl.program_id(0) // parts, M), span(part, N)
-    rows_ok, units_ok = rows < n, units < width
+    rows = span(tl.program_id(0) // parts, M)
+    units = span(part, N)
+    rows_ok = rows < n
+    units_ok = units < width
     x_rows = x + rows * stride
     squares += part.to(tl.int64) * 3 * n + rows
 
@@ -210,7 +219,9 @@ def _accumulate(
     unit_tile = tl.program_id(0) % down
     part = tl.program_id(0) // down % parts
     index = tl.program_id(0) // down // parts
-    units, j, word = span(unit_tile, M), span(part, N), span(unit_tile, M // 32)[None, :]
+    units = span(unit_tile, M)
+    j = span(part, N)
+    word = span(unit_tile, M // 32)[None, :]
     flags = (1 << tl.arange(0, 32))[None, None, :]
     start, stop = piece(bounds, index, classes, splits)
 

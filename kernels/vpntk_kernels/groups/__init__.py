@@ -1,1 +1,0 @@
-"""Rows grouped by class, for the sums that several operations take."""

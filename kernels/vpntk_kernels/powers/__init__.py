@@ -1,1 +1,0 @@
-"""Sums of powers along each row, from which every norm is taken."""
