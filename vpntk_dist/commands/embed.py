@@ -3,8 +3,6 @@
 import logging
 import shutil
 from dataclasses import asdict, replace
-from datetime import UTC, datetime
-from importlib.metadata import version
 from pathlib import Path
 
 import torch
@@ -109,7 +107,7 @@ def _release(reader: Reader, ledger: Ledger, settings: EmbedSettings, ranks: Ran
         compile_extractor(feature_map, shards.manifest.count // ranks.size)
         unreadable = release_rounds(reader, release, job, settings.cache, ranks)
         totals = ranks.main(ledger.totals)
-        ranks.main(lambda: replace(release, record=public_record(job.charge, totals)).save(out))
+        ranks.main(lambda: replace(release, record=ledger.public_record(job.charge)).save(out))
     except BaseException as error:
         may_go_on = job.partials(0).exists() and not isinstance(error, UserError | ShardError)
         if ranks.is_main and not (may_go_on or job.is_paid):
@@ -120,12 +118,6 @@ def _release(reader: Reader, ledger: Ledger, settings: EmbedSettings, ranks: Ran
         logger.warning("Private: %d images were unreadable or not finite, and added nothing.", unreadable)
     terms = {**asdict(guarantee), "noise_std": guarantee.noise_std, "ledger": str(ledger.path)}
     return EmbedResult(release=str(out), id=job.charge, **terms, **totals, private={"unreadable": unreadable})
-
-
-def public_record(charge: str, totals: Json) -> Json:
-    """What a statement needs in order to be signed. None of it depends on the images."""
-    total = {"epsilon": totals["epsilon_spent"], "delta": totals["ledger_delta"], "releases": totals["releases"]}
-    return {"id": charge, "date": datetime.now(UTC).date().isoformat(), "version": version("vpntk"), "ledger": total}
 
 
 def _admit(job: Job, feature_map: FeatureMap, budget: float | None, out: Path) -> None:

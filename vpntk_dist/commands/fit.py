@@ -25,7 +25,7 @@ from vpntk_dist.engine.ntk import name_network
 from vpntk_dist.engine.presets import load_preset
 from vpntk_dist.engine.prompts import Context, Prompt, Settings, load_prompt, start_prompt
 from vpntk_dist.engine.training import Trainer
-from vpntk_dist.generators import paths_read
+from vpntk_dist.generators import images_shown
 from vpntk_dist.privacy.public_images import packings_behind, require_public
 from vpntk_dist.release.release import Release
 
@@ -39,7 +39,7 @@ def fit(options: FitSettings) -> FitResult:
     ranks.main(lambda: require_new(out))
     source = ranks.each(lambda: Release.load(options.release))
     name, settings = ranks.each(lambda: check_fit(options, source.recipe.preset))
-    borrowed = ranks.main(lambda: check_generator(options, packings_behind(source.record.get("id"))))
+    borrowed = ranks.main(lambda: check_generator(options, packings_behind(source.record)))
     key = digest([_fingerprint(source), name, asdict(settings), options.generator])
     ranks.agree([key, options.engine, options.micro_batch, options.checkpoint_every])
 
@@ -82,12 +82,11 @@ def check_fit(options: FitOptions, preset: str) -> tuple[str, Settings]:
 
 
 def check_generator(options: FitOptions, packings: Sequence[Json], private: Sequence[str | Path] = ()) -> bool:
-    """Refuse a generator that shows private images. Returns whether it shows any folder of images at all."""
-    name = options.generator or ""
-    folders = [] if name.startswith(("icgan:", "diffusers:")) else [path for path in paths_read(name) if path.is_dir()]
-    for folder in folders:
-        require_public(folder, options.generator_is_public, packings, private)
-    return bool(folders)
+    """Refuse a generator that shows private images. Returns whether it shows any images, or their features."""
+    shown = images_shown(options.generator or "")
+    for path in shown:
+        require_public(path, options.generator_is_public, packings, private)
+    return bool(shown)
 
 
 def _engine(name: str, prompt: Prompt, context: Context, config: str | Path | None) -> Engine:

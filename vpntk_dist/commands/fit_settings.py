@@ -21,7 +21,7 @@ class FitOptions(Cached, Computing, Generating, Seeded):
     optimizer: str | None = option("", "what takes the steps", default=None, choices=("adam", "sgd"))
     generator_is_public: bool = option(
         "",
-        "confirm that a generator's folder holds only public images, as the model may keep them",
+        "confirm that a generator's folder or instances are public, as the model may keep them",
         default=False,
         free=True,
     )

@@ -8,8 +8,8 @@ from vpntk_dist.commands.inspection_settings import BudgetResult, BudgetSettings
 from vpntk_dist.commands.run import run_folder
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.storage import FORMAT_VERSION, Json, read_json
-from vpntk_dist.privacy import register
 from vpntk_dist.privacy.ledger import Ledger
+from vpntk_dist.privacy.ledger_search import known_ledgers
 from vpntk_dist.privacy.statement import stated_guarantee
 from vpntk_shards import open_shards
 
@@ -74,8 +74,7 @@ def _shards(path: str | Path) -> Json:
         return {"kind": "synthetic shards", **found, "rival": manifest.extra["rival"]}
     ledger = Path(manifest.ledger or Path(shards.location) / "ledger.json")
     if not ledger.exists():
-        known = (copy for copy in register.copies() if register.shared(copy, manifest.sketch) >= register.SAME)
-        ledger = next((Path(copy["path"]) for copy in known if Path(copy["path"]).exists()), ledger)
+        ledger = next(filter(Path.exists, known_ledgers(shards)), ledger)
     return {
         "kind": "shards",
         "private": "PRIVATE: exact counts.",

@@ -1,5 +1,7 @@
 """The private folder of an unfinished release: its charge, its noisy rounds and its un-noised partial sums."""
 
+import hashlib
+import logging
 import os
 import secrets
 import shutil
@@ -9,12 +11,15 @@ from pathlib import Path
 import torch
 from platformdirs import user_cache_path
 
+from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.storage import digest, write_bytes
 from vpntk_dist.common.tensors import Tensors, read_tensors, write_tensors
 from vpntk_dist.privacy.calibration import Guarantee
 from vpntk_dist.privacy.ledger import Ledger
 from vpntk_dist.privacy.noise import add_noise
 from vpntk_shards import ShardSet
+
+logger = logging.getLogger("vpntk")
 
 
 @dataclass(frozen=True)
@@ -49,9 +54,17 @@ class Job:
             return None
         charge = (folder / "charge").read_text("ascii")
         files = [_file(folder, charge, round) for round in range(ledger.draws(charge))]
-        if not files or not all(file.exists() for file in files) or not all(map(os.path.getsize, files[:-1])):
+        if not files:
             return None
-        return Job(folder, ledger, guarantee, charge, len(files) - (files[-1].stat().st_size == 0))
+        if not all(file.exists() for file in files) or not all(map(os.path.getsize, files[:-1])):
+            logger.warning("%s lacks a round that was drawn for it, so going on takes a new charge.", folder)
+            return None
+        saved = [_checksum(file) for file in files if file.stat().st_size]
+        job = Job(folder, ledger, guarantee, charge, len(saved))
+        if len(saved) < len(ledger.sealed(charge)):
+            raise job._superseded()
+        job._seal(saved)
+        return job
 
     @property
     def is_paid(self) -> bool:
@@ -62,10 +75,10 @@ class Job:
         return self.folder / (f"sums-{round}-{self.charge}" if round else "sums-0")
 
     def release_round(self, round: int, sums: Tensors) -> None:
-        """Get the ledger's permit, then add the noise, then save the result. Round 0 pays for all.
+        """Get the ledger's permit, then add the noise, then save the result and seal it. Round 0 pays for all.
 
         An empty file holds the result's place. If it is still empty after a kill, that noise was never saved, and so
-        never read by anything, and the permit still stands.
+        never read by anything, and the permit still stands. Of several copies that hold it, one gets the seal.
         """
         file = _file(self.folder, self.charge, round)
         if file.exists() and file.stat().st_size:
@@ -75,12 +88,27 @@ class Job:
             self.ledger.draw(self.charge, round, self.guarantee)
         noisy = {name: torch.from_numpy(add_noise(t.numpy(), self.guarantee.noise_std)) for name, t in sums.items()}
         write_tensors(file, noisy)
+        self._seal([*self.ledger.sealed(self.charge)[:round], _checksum(file)])
 
     def released(self, round: int) -> Tensors:
-        return read_tensors(_file(self.folder, self.charge, round))
+        file = _file(self.folder, self.charge, round)
+        if _checksum(file) != self.ledger.sealed(self.charge)[round]:
+            raise self._superseded()
+        return read_tensors(file)
 
     def remove(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _seal(self, checksums: list[str]) -> None:
+        if not self.ledger.seal(self.charge, checksums):
+            raise self._superseded()
+
+    def _superseded(self) -> UserError:
+        return UserError(
+            f"The rounds in {self.folder} are not those that {self.ledger.path} has recorded: one is damaged, or a "
+            f"copy of these shards went on with release {self.charge}. Use that copy, or restore the folder. "
+            "If you delete the folder, the same command makes a new release, at a new charge."
+        )
 
 
 def homes(shards: ShardSet) -> list[Path]:
@@ -91,3 +119,8 @@ def homes(shards: ShardSet) -> list[Path]:
 
 def _file(folder: Path, charge: str, round: int) -> Path:
     return folder / f"{charge}-{round}.safetensors"
+
+
+def _checksum(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()

@@ -2,6 +2,6 @@
 
 from .base import DifferentiableGenerator, Generator
 from .labels import map_labels
-from .loading import load_generator, paths_read
+from .loading import images_shown, load_generator, paths_read
 
-__all__ = ["DifferentiableGenerator", "Generator", "load_generator", "map_labels", "paths_read"]
+__all__ = ["DifferentiableGenerator", "Generator", "images_shown", "load_generator", "map_labels", "paths_read"]

@@ -58,3 +58,12 @@ def paths_read(name: str) -> list[Path]:
     else:
         named = [target if kind == "folder" and target else name]
     return [Path(path).expanduser().resolve() for path in named if path and Path(path).expanduser().exists()]
+
+
+def images_shown(name: str) -> list[Path]:
+    """Those of `paths_read` that are no weights: a folder of images, or a file of images' features."""
+    kind, _, target = name.partition(":")
+    if kind == "icgan" and target:
+        instances = split_options(target, {"instances": ""})[1]["instances"]
+        return [Path(instances).expanduser().resolve()] if instances else []
+    return [] if kind == "diffusers" else [path for path in paths_read(name) if path.is_dir()]

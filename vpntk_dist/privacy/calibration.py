@@ -8,6 +8,7 @@ Noise of deviation σ on a value of sensitivity 1 is (ε, δ)-private exactly wh
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from statistics import NormalDist
 
 from vpntk_dist.common.errors import UserError, require_choice
 
@@ -41,6 +42,15 @@ class Guarantee:
     @property
     def noise_std(self) -> float:
         return SENSITIVITY[self.adjacency] * self.sigma
+
+    def epsilon_of_group(self, units: float) -> float:
+        """For several units together, at the same δ. They move the sums that many times as far, and ε grows faster."""
+        return epsilon_for(self.sigma / units, self.delta)
+
+    def most_found(self, false_positive_rate: float) -> float:
+        """The share of members that the best test finds at this rate. It tells N(0, σ²) from N(1, σ²)."""
+        normal = NormalDist()
+        return normal.cdf(1 / self.sigma + normal.inv_cdf(false_positive_rate))
 
 
 def check_epsilon(flag: str, value: float) -> None:

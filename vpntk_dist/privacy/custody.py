@@ -4,7 +4,7 @@ import logging
 from typing import Protocol
 
 from vpntk_dist.common.errors import UserError
-from vpntk_dist.privacy.calibration import WEAK_EPSILON, Guarantee, epsilon_for
+from vpntk_dist.privacy.calibration import WEAK_EPSILON, Guarantee
 from vpntk_shards import ShardSet, has_readable_image, most_copies
 
 logger = logging.getLogger("vpntk")
@@ -48,12 +48,15 @@ def warn_custodian(shards: ShardSet, guarantee: Guarantee) -> None:
         )
     if guarantee.unit == "image":
         logger.warning(
-            "Each image is protected, not each person: a patient with k images gets only about k times ε. %s",
+            "Each image is protected, not each person: a patient with 2 images gets only ε = %.3g, and one with 10 "
+            "gets %.3g. %s",
+            guarantee.epsilon_of_group(2),
+            guarantee.epsilon_of_group(10),
             "Use --unit person." if shards.manifest.persons else "To protect people, pack with --persons FILE.",
         )
     if guarantee.unit == "image" and (copies := most_copies(shards)) > 1:
         logger.warning(
             "Private: one picture is there %d times, so it gets only ε = %.3g. Pack with --copies-as-one.",
             copies,
-            epsilon_for(guarantee.sigma / copies, guarantee.delta),
+            guarantee.epsilon_of_group(copies),
         )

@@ -1,137 +1,196 @@
 """Which ledger a set of shards is charged to. No slip may start a count from zero: only `--fresh-ledger` does."""
 
 import logging
+import secrets
 import shlex
 import tempfile
-from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from vpntk_dist.common.errors import UserError
-from vpntk_dist.common.storage import Json
+from vpntk_dist.common.storage import Json, digest, write_bytes
 from vpntk_dist.privacy import register
 from vpntk_dist.privacy.calibration import Guarantee
-from vpntk_dist.privacy.ledger import Ledger
+from vpntk_dist.privacy.ledger import FRESH_START, Ledger
 from vpntk_dist.privacy.options import Budgeted
-from vpntk_shards import ShardSet, sketch
+from vpntk_dist.privacy.register import SAME, Overlap, Pictures
+from vpntk_shards import ShardSet
 
 logger = logging.getLogger("vpntk")
-_FRESH = "fresh start"
 _AFRESH = "To count from zero on purpose, give a new --ledger with --fresh-ledger REASON."
+_NOT_A_FILE = "A ledger must be a file that can be locked, not in an object store. Give one with --ledger."
 
 
 def find_ledger(
-    shards: ShardSet, options: Budgeted, guarantee: Guarantee, write: bool = True, default: Path | None = None
+    shards: ShardSet, options: Budgeted | None, guarantee: Guarantee, write: bool = True, default: Path | None = None
 ) -> Ledger:
-    """`default` takes the place of `SHARDS/ledger.json`. Without `write`, nothing is changed."""
+    """`default` takes the place of `SHARDS/ledger.json`. Without `write`, no ledger is changed.
+
+    With `write`, the ledger lists the images before the register is unlocked, so that another command finds it.
+    """
+    options = options or Budgeted()
     own = shards.manifest.ledger or default or (Path(shards.location) / "ledger.json" if shards.is_local else None)
     named = options.ledger or shards.manifest.ledger
     if "://" in str(named):
-        raise UserError("A ledger must be a file that can be locked, not in an object store. Give one with --ledger.")
-    images = {"shards": shards.location, "sketch": list(sketch(shards))}
-    copies = register.copies()
-    known = _known(copies, sketch(shards))
-    ledger = Ledger(place, images) if (place := named or own) else None
-    if options.fresh_ledger is not None and ledger is not None:
+        raise UserError(_NOT_A_FILE)
+    declared = Ledger(place) if (place := named or own) else None
+    pictures = Pictures.of(shards)
+    with register.locked():
+        sharing = _sharing(pictures, declared and declared.id)
+        known = [copy for copy, overlap in sharing if overlap.share >= SAME]
+        ledger = declared
+        if ledger is not None and options.fresh_ledger is not None:
+            if write:
+                _start_afresh(ledger, options.fresh_ledger, guarantee, [copy for copy, _ in sharing])
+            sharing = []
+        elif ledger is not None and ledger.path.exists():
+            _check_existing(ledger, pictures, own, known)
+        else:
+            if ledger is not None and named and not _account_file(ledger).exists():
+                _check_new(ledger, shards, own, known)
+            ledger = _by_pictures(declared, known)
+        _note_others(ledger, sharing)
+        ledger.declared = declared and declared.path
+        ledger.account = _account(ledger, declared, shards, write)
         if write:
-            _start_afresh(ledger, options.fresh_ledger, guarantee, known)
-    elif ledger is not None and ledger.path.exists():
-        _check_existing(ledger, shards, own, known)
-    elif named:
-        assert ledger is not None
-        _check_new(ledger, shards, own, known)
-    elif known or ledger is not None:
-        ledger = _unnamed(ledger, images, known)
-    else:
-        raise UserError("A ledger must be a file that can be locked, not in an object store. Give one with --ledger.")
-    if options.fresh_ledger is None:
-        ledger.copy = next((copy for copy in copies if copy["id"] == ledger.id), ledger.copy)
-    if write:
-        _require_writable(ledger)
+            _require_writable(ledger)
+            # Images whose release will be refused must not be tied to this ledger.
+            if ledger.preview(guarantee, options.budget)["within_budget"]:
+                ledger.create(guarantee, pictures)
     return ledger
 
 
-def _known(copies: list[Json], images: Sequence[str]) -> list[Json]:
-    """The ledgers that have counted these images, and that no fresh start has replaced."""
-    found = [copy for copy in copies if register.shared(copy, images) >= register.SAME]
-    if slight := [copy for copy in copies if 0 < register.shared(copy, images) < register.SAME]:
-        logger.warning("Private: a few of these images were also charged to %s.", slight[0]["path"])
-    replaced = {old for copy in found for old in copy.get("replaces", ())}
-    return [copy for copy in found if copy["id"] not in replaced]
+def known_ledgers(shards: ShardSet) -> list[Path]:
+    """Where the ledgers lie that have counted these images."""
+    hashes = Pictures.of(shards).content
+    return [Path(copy["path"]) for copy in register.copies() if register.overlap(copy, hashes).share >= SAME]
 
 
-def _start_afresh(ledger: Ledger, reason: str, guarantee: Guarantee, known: list[Json]) -> None:
+def _sharing(pictures: Pictures, at_hand: str | None) -> list[tuple[Json, Overlap]]:
+    """The ledgers that have counted any of these images, less those that a fresh start of the same ones replaced."""
+    found = []
+    for ledger_id in register.ids():
+        copy = register.copy(ledger_id)
+        overlap = register.overlap(copy or {"id": ledger_id}, pictures.content)
+        if copy is not None:
+            found += [(copy, overlap)] if overlap.pictures else []
+        elif ledger_id != at_hand:  # The next write of that one mends its copy.
+            damaged = f"{register.file_of(ledger_id)} is damaged"
+            fix = "Name the ledger that it is a copy of with --ledger, or delete it to forget that ledger."
+            if overlap.pictures:
+                raise UserError(f"{damaged}, and it counted some of these images. {fix}")
+            logger.warning("%s, and is passed over. %s", damaged, fix)
+
+    def is_replaced(old: Json, counted: int) -> bool:
+        successors = (overlap for new, overlap in found if old["id"] in new.get("replaces", ()))
+        return any(overlap.pictures >= (1 - SAME) * counted for overlap in successors)
+
+    return [(copy, overlap) for copy, overlap in found if not is_replaced(copy, overlap.pictures)]
+
+
+def _start_afresh(ledger: Ledger, reason: str, guarantee: Guarantee, earlier: list[Json]) -> None:
     if not reason.strip():
         raise UserError("Say in --fresh-ledger why the count starts from zero. The ledger keeps it.")
     state = ledger.state() if ledger.path.exists() else {"events": [], "charges": []}
-    if any(event["event"] == _FRESH and event["reason"] == reason for event in state["events"]):
+    if any(event["event"] == FRESH_START and event["reason"] == reason for event in state["events"]):
         return  # The same command again.
     if state["charges"]:
         raise UserError(f"{ledger.path} has charges, and a ledger is never emptied. {_AFRESH}")
     _require_writable(ledger)
     ledger.create(guarantee)
-    ledger.record(_FRESH, reason, replaces=[copy["id"] for copy in known])
-    for copy in known:
-        if (earlier := Ledger(copy["path"])).id == copy["id"]:
-            with suppress(OSError):  # The new ledger has the record in any case.
-                earlier.record(f"{_FRESH} in {ledger.path}", reason)
+    _account_file(ledger).unlink(missing_ok=True)
+    earlier = [copy for copy in earlier if copy["id"] != ledger.id]
+    ledger.record(FRESH_START, reason, replaces=[copy["id"] for copy in earlier])
+    for copy in filter(_is_in_place, earlier):
+        with suppress(OSError):  # The new ledger has the record in any case.
+            Ledger(copy["path"]).record(f"{FRESH_START} in {ledger.path}", reason)
 
 
-def _check_existing(ledger: Ledger, shards: ShardSet, own: str | Path | None, known: list[Json]) -> None:
+def _check_existing(ledger: Ledger, pictures: Pictures, own: str | Path | None, known: list[Json]) -> None:
     state = ledger.state()
-    if register.shared(state, sketch(shards)) >= register.SAME:
+    if any(copy["id"] == ledger.id for copy in known) or register.overlap(state, pictures.content).share >= SAME:
         return
     if own is not None and Ledger(own).path != ledger.path and Path(own).exists():
         raise _other_ledger(own)
-    if known and "images" in state:
+    if known and state.get("images"):  # A ledger of format 1 does not say which images it has counted.
         raise _other_ledger(known[0]["path"])
-    for copy in known:  # A ledger of format 1 does not say which images it has counted.
-        logger.warning("These images were also charged to %s, whose total is not part of this one.", copy["path"])
 
 
 def _check_new(ledger: Ledger, shards: ShardSet, own: str | Path | None, known: list[Json]) -> None:
     """The ledger is named, and its file does not exist."""
     for copy in known:
         if copy["path"] == str(ledger.path):
-            restore = shlex.join(["cp", str(register.copy_of(copy)), str(ledger.path)])
+            restore = shlex.join(["cp", str(register.file_of(copy["id"])), str(ledger.path)])
             raise UserError(f"The ledger {ledger.path} is missing. Put it back, or restore it: {restore}. {_AFRESH}")
-    if Path(f"{ledger.path}.lock").exists():
-        raise UserError(f"The ledger {ledger.path} was in use, and is missing. Put it back. {_AFRESH}")
+    _require_never_used(ledger)
     if own is not None and Ledger(own).path != ledger.path and (shards.manifest.ledger or Path(own).exists()):
         raise _other_ledger(own)
-    if any(Ledger(copy["path"]).id == copy["id"] for copy in known) or len(known) > 1:
+    if any(map(_is_in_place, known)) or len(known) > 1:
         raise _other_ledger(known[0]["path"])
-    if known:
-        _restore(ledger, known[0])
 
 
-def _unnamed(ledger: Ledger | None, images: Json, known: list[Json]) -> Ledger:
-    """No ledger is named, and there is none in the usual place."""
+def _by_pictures(declared: Ledger | None, known: list[Json]) -> Ledger:
+    """There is no file in the declared place, so the pictures decide."""
     if len(known) > 1:
         paths = " and ".join(copy["path"] for copy in known)
         raise UserError(f"These images have been charged to {paths}. Choose one with --ledger. {_AFRESH}")
     if not known:
-        assert ledger is not None
-        if Path(f"{ledger.path}.lock").exists():
-            raise UserError(f"The ledger {ledger.path} was in use, and is missing. Put it back. {_AFRESH}")
-        return ledger
-    earlier = Ledger(known[0]["path"], images)
-    if earlier.id == known[0]["id"]:
-        logger.info("These images already have a ledger, and this is charged to it: %s", earlier.path)
-        return earlier
-    if ledger is None:
-        raise UserError(f"The ledger {earlier.path} is missing. Give a place for its copy with --ledger.")
-    _restore(ledger, known[0])
-    return ledger
+        if declared is None:
+            raise UserError(_NOT_A_FILE)
+        _require_never_used(declared)
+        return declared
+    (copy,) = known
+    if _is_in_place(copy):
+        logger.info("These images already have a ledger, and this is charged to it: %s", copy["path"])
+        return Ledger(copy["path"])
+    if declared is None:
+        raise UserError(f"The ledger {copy['path']} is missing. Give a place for its copy with --ledger.")
+    logger.warning("These images had the ledger %s, which is gone. It goes on in %s.", copy["path"], declared.path)
+    declared.restores = copy["id"]
+    return declared
 
 
-def _restore(ledger: Ledger, copy: Json) -> None:
-    logger.warning("These images had the ledger %s, which is gone. Its charges go on in %s.", copy["path"], ledger.path)
-    ledger.copy = copy
+def _note_others(ledger: Ledger, sharing: list[tuple[Json, Overlap]]) -> None:
+    for copy, overlap in sharing:
+        if copy["id"] != ledger.id:
+            ledger.sharing.append(copy["id"])
+            logger.warning(
+                "Private: %d of these images were also charged to %s. For them, the two totals add up.",
+                overlap.pictures,
+                copy["path"],
+            )
+
+
+def _account(ledger: Ledger, declared: Ledger | None, shards: ShardSet, write: bool) -> str | None:
+    """A name that stands for the ledger that would have been made in the declared place, had no picture been known.
+
+    It is kept in that place, so it is copied, moved and deleted just as that ledger would be.
+    """
+    if declared is not None:
+        file = _account_file(declared)
+        with suppress(OSError):
+            if write and not file.exists() and (ledger is not declared or ledger.restores):
+                write_bytes(file, secrets.token_bytes(16))
+        if file.exists():
+            return file.read_bytes().hex()
+    return None if ledger is declared and not ledger.restores else digest(shards.location)
+
+
+def _account_file(declared: Ledger) -> Path:
+    return Path(f"{declared.path}.account")
+
+
+def _is_in_place(copy: Json) -> bool:
+    return Ledger(copy["path"]).id == copy["id"]
 
 
 def _other_ledger(path: str | Path) -> UserError:
     return UserError(f"These images are charged to {path}. Leave --ledger out, or name that one. {_AFRESH}")
+
+
+def _require_never_used(ledger: Ledger) -> None:
+    if Path(f"{ledger.path}.lock").exists():
+        raise UserError(f"The ledger {ledger.path} was in use, and is missing. Put it back. {_AFRESH}")
 
 
 def _require_writable(ledger: Ledger) -> None:

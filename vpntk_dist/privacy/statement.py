@@ -9,7 +9,7 @@ import msgspec
 
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.storage import Json, write_bytes
-from vpntk_dist.privacy.calibration import WEAK_EPSILON, Guarantee
+from vpntk_dist.privacy.calibration import SENSITIVITY, WEAK_EPSILON, Guarantee
 
 STATEMENT = "PRIVACY.md"
 
@@ -23,23 +23,23 @@ _FOLDER = {
     "alone: a set of sums over labelled images, with random noise added.",
 }
 _BORROWED = """
-**The model holds images, or features of images, from a folder that its maker declared public, and samples may show
+**The model holds images, or features of images, from files that its maker declared public, and samples may show
 them.** Those images have no protection. If any of them was private, this statement does not cover it.
 """
 _ONE = {"image": "any one image, with its label", "person": "all the images of any one person, with their labels"}
 _CHANGE = {"replace": "had been replaced by something else", "add-remove": "had been left out, or added"}
-_LIMIT = {
-    "image": "A person with several images is protected less: k images are covered at about k times ε, and a larger δ."
-    "\n  The same goes for k copies of one image.",
-    "person": "A person whom the data names in two ways counts as two people.",
-}
+#: The sizes of groups whose ε is stated.
+_GROUPS = (2, 10, 20, 50)
+#: How often the test that is quoted accuses an outsider.
+FALSE_POSITIVE_RATE = 0.01
 _UNKNOWN = "not recorded"
 
 
 def stated_guarantee(release: Json, where: Path) -> Guarantee:
     """The terms in a release's description. They must be those that its noise was calibrated for."""
     try:
-        guarantee, noise_std = msgspec.convert(release, Guarantee), msgspec.convert(release.get("noise_std"), float)
+        guarantee = msgspec.convert(release, Guarantee)
+        noise_std = msgspec.convert(release.get("noise_std"), float)
     except ValueError as error:
         raise UserError(f"The description in {where} is damaged: {error}. Restore it from a copy.") from None
     # A merged release's sums have the noise of every site.
@@ -61,10 +61,10 @@ def _statement(guarantee: Guarantee, release: Json, holds: str, borrowed: bool) 
     """Markdown, from public values only."""
     weak = f"\n**At ε above {WEAK_EPSILON}, this promise protects little.**\n" * (guarantee.epsilon > WEAK_EPSILON)
     size = "- The number of images or people is not treated as a secret.\n" * (guarantee.adjacency == "replace")
-    record, norm = (
-        release.get("record", {}),
-        math.hypot(*(v.get("gain", 1) * v["share"] ** 0.5 for v in release["views"])),
-    )
+    record = release.get("record", {})
+    norm = math.hypot(*(view.get("gain", 1) * view["share"] ** 0.5 for view in release["views"]))
+    notes = "".join(f"\n{note}\n" for note in [*record.get("notes", ()), *fresh_starts(record)])
+    each_site = f", of which each site added {guarantee.noise_std:.6g}" * ("sites" in record)
     return f"""# Privacy statement
 
 {_FOLDER[holds]}
@@ -75,8 +75,8 @@ def _statement(guarantee: Guarantee, release: Json, holds: str, borrowed: bool) 
 | date of the release | {record.get("date", _UNKNOWN)} |
 | made with vpntk version | {record.get("version", _UNKNOWN)} |
 | this release | ε = {guarantee.epsilon:g} at δ = {guarantee.delta:g} |
-| the ledger's total at that date | {_total(record.get("ledger"))} |
-{"".join(f"{chr(10)}{note}{chr(10)}" for note in record.get("notes", ()))}
+| the ledger's total at that date | {stated_total(record)} |
+{notes}
 ## What is protected
 
 The release would have been nearly as likely to come out as it did if {_ONE[guarantee.unit]},
@@ -91,10 +91,12 @@ model and synthetic image made from the release alone.
 - Facts about a whole class, such as what its images tend to look like and roughly how many there are. Sharing
   those is the purpose of the release.
 - The class names, which are published below.
-- {_LIMIT[guarantee.unit]}
-{size}- Other releases from the same people. Their costs add up, and a ledger knows only what was charged to it.
+- {_groups(guarantee)}
+{size}- Other releases from the same people. Their costs add up. The total above counts those that were made
+  from the same shards, or under the same named ledger. Whether other sets hold the same pictures is private, and only
+  the custodian's ledger shows it.
 - The shards, the logs, and any score measured on real images. None of those is in this folder.
-- Images that the public feature extractor, if there is one, was itself trained on.
+- Images that a public feature extractor or generator, if there is one, was itself made from.
 
 ## Parameters
 
@@ -105,7 +107,8 @@ model and synthetic image made from the release alone.
 | unit | {guarantee.unit} |
 | adjacency | {guarantee.adjacency} |
 | mechanism | Gaussian, calibrated analytically, under a secret key that was never stored |
-| noise on each number | standard deviation {release["noise_std"]:.6g} |
+| noise on each number | standard deviation {release["noise_std"]:.6g}{each_site} |
+| sensitivity | {SENSITIVITY[guarantee.adjacency]:g}: the most that one {guarantee.unit} moves the sums, in L2 |
 | what one {guarantee.unit} adds | a vector of length at most {norm:.3g} |
 
 Classes:
@@ -120,20 +123,43 @@ Classes:
 """
 
 
-def _total(ledger: Json | None) -> str:
-    if not ledger:
+def stated_total(record: Json) -> str:
+    """A release's `record` of its ledger, in words. A merged release has one for each site."""
+    if "sites" in record:
+        return "; ".join(f"site {number}: {stated_total(site)}" for number, site in enumerate(record["sites"], 1))
+    if not (ledger := record.get("ledger")):
         return _UNKNOWN
     releases = "this release alone" if ledger["releases"] == 1 else f"{ledger['releases']} releases"
     return f"ε = {ledger['epsilon']:.4g} at δ = {ledger['delta']:g}, for {releases}"
 
 
+def fresh_starts(record: Json) -> list[str]:
+    """A paragraph for each ledger behind a release that was told to count from zero."""
+    return [
+        f"**The ledger of release {site['id']} was started afresh on {date} (`--fresh-ledger`).** Its total leaves out "
+        "any earlier releases from the same images, though their costs still add up."
+        for site in record.get("sites", [record])
+        if (date := site.get("ledger", {}).get("fresh_start"))
+    ]
+
+
+def _groups(guarantee: Guarantee) -> str:
+    sizes = ", ".join(map(str, _GROUPS))
+    epsilons = ", ".join(f"{guarantee.epsilon_of_group(size):.3g}" for size in _GROUPS)
+    if guarantee.unit == "image":
+        who = "A person with several images is protected less, and so is an image that is there several times."
+    else:
+        who = "Relatives are protected less as a group, and so is a person whom the data names in several ways."
+    return f"{who}\n  Groups of {sizes} {guarantee.unit}s have ε = {epsilons} in turn, at δ = {guarantee.delta:g}."
+
+
 def _in_numbers(guarantee: Guarantee) -> str:
     """The best attack on Gaussian noise tells N(0, σ²) from N(1, σ²). The figures are rounded in its favour."""
-    normal, gap = NormalDist(), 1 / guarantee.sigma
-    guess, found = (math.ceil(1000 * normal.cdf(z)) / 10 for z in (gap / 2, gap + normal.inv_cdf(0.01)))
+    chances = NormalDist().cdf(0.5 / guarantee.sigma), guarantee.most_found(FALSE_POSITIVE_RATE)
+    guess, found = (math.ceil(1000 * chance) / 10 for chance in chances)
     return (
         f"In plain numbers: take someone who knows all the other data, and must guess at even odds whether one given\n"
         f"{guarantee.unit} was used. From this release they guess right at most {guess:g}% of the time, where a coin "
-        f"gets 50%.\n"
-        f"A test that wrongly accuses 1% of outsiders finds at most {found:g}% of those who were in the data."
+        f"gets 50%.\nA test that wrongly accuses {FALSE_POSITIVE_RATE:.0%} of outsiders finds at most {found:g}% of "
+        "those who were in the data."
     )

@@ -90,8 +90,8 @@ def _require_method(name: str) -> None:
         raise UserError(f"{name} needs {extra}. Install vpntk[{extra}], or leave it out of --methods.")
 
 
-def _chain(settings: CompareSettings, name: str, ledger: Path | None = None) -> Chain:
-    more: Json = {"embed.ledger": ledger} if ledger else {}
+def _chain(settings: CompareSettings, name: str) -> Chain:
+    more: Json = {}
     if name not in rival_names():
         more["preset"] = name
         if load_prompt(presets.load_preset(name).prompt).output == "features":
@@ -103,7 +103,7 @@ def _chain(settings: CompareSettings, name: str, ledger: Path | None = None) -> 
 
 def _entrant(settings: CompareSettings, name: str, shards: ShardSet, test: ShardSet, ledger: Ledger) -> Entrant:
     kind = RivalEntrant if name in rival_names() else Entrant
-    return kind(name, _chain(settings, name, ledger.path), shards, test, ledger)
+    return kind(name, _chain(settings, name), shards, test, ledger)
 
 
 def _together(settings: CompareSettings, entrants: list[Entrant]) -> float:

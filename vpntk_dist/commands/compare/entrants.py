@@ -14,7 +14,6 @@ import torch
 from vpntk_dist.commands.compare.folder import CHARGE, CLASSIFIER, COST, RESULT
 from vpntk_dist.commands.compare.pages import write_rival_statement
 from vpntk_dist.commands.compare.rows import SIZE, drawn_images, enlarged, read_features, read_pixels, units_of
-from vpntk_dist.commands.embed import public_record
 from vpntk_dist.commands.evaluate import class_indices, evaluate, score
 from vpntk_dist.commands.predict import predict
 from vpntk_dist.commands.run.chain import RELEASE, SYNTHETIC, Chain
@@ -184,7 +183,7 @@ class RivalEntrant(Entrant):
                 charge = secrets.token_hex(16)
                 write_json(self.chain.place(CHARGE), _CHARGE, {"id": charge})
                 ledger.draw(charge, 0, guarantee, self.spends)
-        write_json(self.chain.place(CHARGE), _CHARGE, {"id": charge, "record": public_record(charge, ledger.totals())})
+        write_json(self.chain.place(CHARGE), _CHARGE, {"id": charge, "record": ledger.public_record(charge)})
         result = self._train(rows, self.spends, steps.sample.count)
         ledger.draw(charge, 1, guarantee)
         write_tensors(self.chain.place(RESULT), result)

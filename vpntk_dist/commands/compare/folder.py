@@ -39,7 +39,8 @@ class MethodFolder:
         place, options = self.place(made), json.loads(json.dumps(options, default=str))
         records, key = self._records(), place.relative_to(self.out).as_posix()
         if place.exists():
-            changed = [name for name in options if name != "source" and records.get(key, {}).get(name) != options[name]]
+            compared = [name for name in options if name not in ("source", "ledger")]
+            changed = [name for name in compared if records.get(key, {}).get(name) != options[name]]
             if not changed:
                 return False
             if made not in (SHARDS, TEST) or self.methods() or (place / "ledger.json").exists():

@@ -11,7 +11,7 @@ from tabulate import tabulate
 from vpntk_dist.common.storage import Json, write_bytes
 from vpntk_dist.engine.sampling import PREVIEW, PREVIEW_CLASSES
 from vpntk_dist.privacy.calibration import WEAK_EPSILON, Guarantee
-from vpntk_dist.privacy.statement import STATEMENT
+from vpntk_dist.privacy.statement import STATEMENT, fresh_starts, stated_total
 
 _COLUMNS = ("method", "judge", "accuracy, %", "95% interval", "its own classifier, %", "seconds", "peak memory, MB")
 _JUDGES = {"linear": "linear, through a pretrained extractor", "itself": "none: it is a classifier"}
@@ -45,7 +45,8 @@ None is a record of a real case, and nothing trained on them is fit for decision
 
 
 def write_rival_statement(folder: Path, description: Json) -> None:
-    record, total = description["record"], description["record"]["ledger"]
+    record = description["record"]
+    notes = "".join(f"\n{note}\n" for note in fresh_starts(record))
     parts = "".join(f"| {s['steps']:,} | {s['rate']:g} | {s['sigma']:.6g} |\n" for s in description["spends"])
     weak = f"\n**At ε above {WEAK_EPSILON}, this promise protects little.**\n" * (description["epsilon"] > WEAK_EPSILON)
     text = f"""# Privacy statement
@@ -60,12 +61,12 @@ It holds none of the custodian's images or file names.
 | made with vpntk version | {record["version"]} |
 | this release | ε = {description["epsilon"]:g} at δ = {description["delta"]:g} |
 | unit and adjacency | {description["unit"]}, {description["adjacency"]} |
-| the ledger's total at that date | ε = {total["epsilon"]:.4g} at δ = {total["delta"]:g} |
-
+| the ledger's total at that date | {stated_total(record)} |
+{notes}
 Had the data differed in any one {description["unit"]}, the chance of any outcome would have changed by at most a
 factor e^ε, plus δ. This does not cover facts about a whole class, the class names, or other releases from the same
-people. With the unit `image`, a person with k images gets about k times ε. With the adjacency `replace`, the number of
-units is no secret.
+people. With the unit `image`, a person with several images is protected less, and ε can grow faster than their number.
+With the adjacency `replace`, the number of units is no secret.
 {weak}
 The bound is independent of the data. It composes these Gaussian steps, whose samples and noise came from a secret key
 that was never stored. Steps that read every unit may have been fewer, with the same sum of 1/σ².

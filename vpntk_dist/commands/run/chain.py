@@ -114,7 +114,7 @@ class Chain:
             found = self.ranks.main(
                 lambda: find_ledger(open_shards(shards), options, options.guarantee(), default=self.folder.ledger)
             )
-            options = replace(options, ledger=found.path)
+            options = replace(options, ledger=found.declared)
         result = embed(shards, release, **options.keywords())
         logger.info(
             "The total in %s is now ε = %.4g at δ = %g.", result.ledger, result.epsilon_spent, result.ledger_delta
