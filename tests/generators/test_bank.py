@@ -4,7 +4,7 @@ from threading import Barrier
 import pytest
 import torch
 
-from vpntk_dist.generators.bank import BankGenerator
+from vpntk_dist.generators.diffusion import CachedGenerator
 
 
 @pytest.fixture
@@ -18,7 +18,7 @@ def bank(filled):
         filled.append(label)
         return (10 * label + torch.arange(4, dtype=torch.uint8))[:, None, None, None].expand(4, 3, 2, 2)
 
-    return lambda classes=5, fill=fill: BankGenerator("key", fill, classes, torch.device("cpu"))
+    return lambda classes=5, fill=fill: CachedGenerator("key", fill, classes, torch.device("cpu"))
 
 
 def test_classes_are_filled_when_first_asked_for(bank, filled, draw):

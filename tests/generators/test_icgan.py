@@ -205,5 +205,5 @@ def test_wrong_instances(save, load, instances, message):
 @pytest.mark.parametrize("name", ["pickled.npy", "absent.npy", "absent.safetensors", "G_ema_best0.pth"])
 def test_unreadable_instances(save, load, tmp_path, name):
     np.save(tmp_path / "pickled.npy", {"instance_features": np.ones((2, FEATURE_DIM))})
-    with pytest.raises(UserError, match=r"Cannot read instance features.*how to convert"):
+    with pytest.raises(UserError, match=r"Cannot read instance features.*converts them"):
         load(f"{save(made_up())}?instances={tmp_path / name}")

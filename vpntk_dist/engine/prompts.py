@@ -60,6 +60,8 @@ class Context:
     ranks: Ranks
     generator: str | None = None
     cache: str | Path | None = None
+    #: What a text-to-image generator is asked for.
+    caption: str | None = None
 
 
 class Prompt(nn.Module):
@@ -87,6 +89,10 @@ class Prompt(nn.Module):
 
     def attach(self, generator: str | None, device: torch.device) -> None:
         """Load whatever a saved prompt needs and does not hold."""
+
+    def bank_images(self) -> Tensor | None:
+        """The public images that its samples start from, as uint8 [n, 1 or 3, side, side], if it holds any."""
+        return None
 
     def use_autoencoder(self, name: str, device: torch.device) -> None:
         """Sample in an autoencoder's latent space from now on."""

@@ -1,7 +1,17 @@
-"""Frozen public generators, chosen by name."""
+"""Frozen public generators, chosen by name, and the banks of images that are drawn from them."""
 
-from .base import DifferentiableGenerator, Generator
-from .labels import map_labels
+from .bank import NEARNESS_SAMPLE, nearness, select_bank
+from .base import DifferentiableGenerator, Generator, map_labels
 from .loading import images_shown, load_generator, paths_read
 
-__all__ = ["DifferentiableGenerator", "Generator", "images_shown", "load_generator", "map_labels", "paths_read"]
+__all__ = [
+    "NEARNESS_SAMPLE",
+    "DifferentiableGenerator",
+    "Generator",
+    "images_shown",
+    "load_generator",
+    "map_labels",
+    "nearness",
+    "paths_read",
+    "select_bank",
+]

@@ -42,6 +42,5 @@ class Autoencoder:
         return torch.cat([self._model.encode(part).latent_dist.mean for part in parts])
 
     def decode(self, latents: Tensor, size: int) -> Tensor:
-        return resize(
-            torch.cat([self._model.decode(part).sample for part in latents.split(self._batch)]) / 2 + 0.5, size
-        )
+        images = torch.cat([self._model.decode(part).sample for part in latents.split(self._batch)])
+        return resize(images / 2 + 0.5, size)

@@ -1,10 +1,13 @@
-"""What a frozen public generator offers to prompt training."""
+"""What a frozen public generator offers, how its classes are mapped, and the options in its name."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from vpntk_dist.common.errors import UserError
 
 BATCH = 64
 
@@ -14,6 +17,8 @@ class Generator(ABC):
 
     #: How many classes it can be asked for, or None if it ignores labels.
     classes: int | None = None
+    #: Whether its classes are the release's own, as those of captions are.
+    has_release_classes = False
 
     @abstractmethod
     def generate(self, labels: Tensor, rng: torch.Generator) -> Tensor:
@@ -45,3 +50,36 @@ class DifferentiableGenerator(Generator):
         latent = torch.randn(len(labels), self.latent_dim, generator=rng).to(embedding.device)
         with torch.no_grad():
             return self.render(latent, embedding)
+
+
+def map_labels(generator: Generator, classes: int, seed: int) -> Tensor:
+    """Give each private class a generator class of its own: at random from the public seed, as the paper does.
+
+    Returns int64 `[classes]` on the CPU: all zeros for an unconditional generator.
+    """
+    if generator.classes is None:
+        return torch.zeros(classes, dtype=torch.int64)
+    if generator.has_release_classes:
+        return torch.arange(classes)
+    if classes > generator.classes:
+        raise UserError(
+            f"The release has {classes} classes but the generator has only {generator.classes}, and each private class "
+            f"needs its own. Choose a --generator with at least {classes} classes, or an unconditional one, "
+            "such as a flat folder of images."
+        )
+    # NumPy keeps RandomState's stream fixed, so a seed names the same mapping under every version.
+    order = np.random.RandomState(seed % 2**32).permutation(generator.classes)
+    return torch.from_numpy(order[:classes]).long()
+
+
+def split_options(text: str, defaults: dict[str, str]) -> tuple[str, dict[str, str]]:
+    """Split `TARGET?key=value&key=value` into the target, and `defaults` updated. Nothing is unescaped."""
+    target, _, query = text.partition("?")
+    options = dict(defaults)
+    for item in filter(None, query.split("&")):
+        key, _, value = item.partition("=")
+        if key not in defaults or not value:
+            known = ", ".join(f"{name}=VALUE" for name in defaults)
+            raise UserError(f"Cannot use the generator option {item!r}. This generator takes {known}, joined by '&'.")
+        options[key] = value
+    return target, options

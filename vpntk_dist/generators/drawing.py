@@ -1,4 +1,4 @@
-"""The bank: images drawn once from a public generator, which a model keeps as they are or as features."""
+"""Drawing a fit's bank from its generator, as images or as features, and drawing rows from a bank."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -14,31 +14,51 @@ from vpntk_dist.common.tensors import read_tensors, write_tensors
 from vpntk_dist.engine.extractors import POOLED, resize
 from vpntk_dist.engine.prompts import Context
 from vpntk_dist.engine.reader import default_batch_size
-from vpntk_dist.generators import load_generator, map_labels
+
+from .bank import survey_count, survey_images
+from .base import BATCH, Generator, map_labels
+from .loading import load_generator
 
 DEFAULT_GENERATOR = "procedural"
-#: The most images in a bank that ignores classes.
-SURVEY = 4096
 
 
-def public_images(context: Context, side: int) -> Tensor:
-    """A bank for the release to choose from, whatever the generator's classes: uint8 [n, 3, side, side], on the CPU."""
-    return context.ranks.main(lambda: torch.cat(list(survey(context, side))))
+def scored_bank(context: Context, score: Callable[[Tensor], Tensor], side: int) -> tuple[Tensor, Tensor]:
+    """A bank from all of the generator's classes, as uint8 [n, 3, side, side], and its logits. Both are on the CPU.
+
+    `score` sees the images at the release's size, before they are reduced.
+    """
+    size = max(side, context.release.recipe.size)
+
+    @torch.no_grad()
+    def draw() -> tuple[Tensor, Tensor]:
+        bank = []
+        logits = []
+        for images in survey(context, size):
+            logits.append(score(images.to(context.ranks.device) / 255).cpu())
+            bank.append(resize(images.float(), side).round().byte())
+        return torch.cat(bank), torch.cat(logits)
+
+    return context.ranks.main(draw)
 
 
-def survey(context: Context, side: int, count: int = SURVEY) -> Iterator[Tensor]:
-    """That bank in batches, made by this rank alone."""
-    generator = load_generator(context.generator or DEFAULT_GENERATOR, context.ranks.device, side)
-    rng = torch.Generator().manual_seed(seeds.derive("survey", context.settings.seed))
-    for images in generator.survey(count, rng):
-        yield resize(images.detach(), side).clamp(0, 1).mul(255).round().byte().cpu()
+def survey(context: Context, side: int) -> Iterator[Tensor]:
+    """Batches of uint8 images to choose each class's `--bank` from. This rank makes them alone."""
+    count = survey_count(context.settings.bank * len(context.release.classes), side)
+    return survey_images(_load(context, side), side, count, context.settings.seed)
+
+
+def _load(context: Context, side: int) -> Generator:
+    name = context.generator or DEFAULT_GENERATOR
+    return load_generator(name, context.ranks.device, side, context.release.classes, context.caption)
 
 
 def feature_bank(context: Context) -> Tensor:
     """The extractor's pooled features [classes, bank, d], before they are normalised."""
-    recipe, settings, ranks = context.release.recipe, context.settings, context.ranks
+    recipe = context.release.recipe
+    settings = context.settings
+    ranks = context.ranks
     made_with = [recipe.size, msgspec.to_builtins(recipe.extractor), str(context.feature_map.compute.dtype)]
-    key = digest([made_with, context.generator, settings.seed, settings.bank, len(context.release.classes)])
+    key = digest([made_with, context.generator, context.caption, settings.seed, settings.bank, context.release.classes])
     file = None if context.cache is None else Path(context.cache) / f"bank-{key}.safetensors"
     if file is not None and (saved := ranks.main(lambda: read_tensors(file) if file.exists() else None)):
         return saved["features"]
@@ -51,11 +71,13 @@ def feature_bank(context: Context) -> Tensor:
 
 def draw_bank(context: Context, describe: Callable[[Tensor], Tensor]) -> Tensor:
     """`describe` of the generator's images, [classes, bank, …]. Each rank makes its share."""
-    release, settings, ranks = context.release, context.settings, context.ranks
-    size, classes = release.recipe.size, len(release.classes)
-    generator = ranks.each(lambda: load_generator(context.generator or DEFAULT_GENERATOR, ranks.device, size))
+    settings = context.settings
+    ranks = context.ranks
+    size = context.release.recipe.size
+    classes = len(context.release.classes)
+    generator = ranks.each(lambda: _load(context, size))
     mapped = ranks.each(lambda: map_labels(generator, classes, settings.seed))
-    batches = mapped.repeat_interleave(settings.bank).split(min(64, default_batch_size(context.feature_map)))
+    batches = mapped.repeat_interleave(settings.bank).split(min(BATCH, default_batch_size(context.feature_map)))
     mine = range(ranks.rank, len(batches), ranks.size)
 
     def draw() -> dict[int, Tensor]:
@@ -63,7 +85,8 @@ def draw_bank(context: Context, describe: Callable[[Tensor], Tensor]) -> Tensor:
         with torch.no_grad(), ranks.progress("generator", len(mine), "batch") as bar:
             for number in mine:
                 rng = torch.Generator().manual_seed(seeds.derive("bank", settings.seed, number))
-                drawn[number] = describe(resize(generator.generate(batches[number], rng), size).to(ranks.device)).cpu()
+                images = resize(generator.generate(batches[number], rng), size)
+                drawn[number] = describe(images.to(ranks.device)).cpu()
                 bar.update()
         return drawn
 
@@ -73,7 +96,9 @@ def draw_bank(context: Context, describe: Callable[[Tensor], Tensor]) -> Tensor:
 
 def pick(bank: Tensor, labels: Tensor, noise: Tensor) -> Tensor:
     """A uniformly random entry of each label's class, from one normal number each."""
-    return bank[labels, (torch.special.ndtr(noise.float()) * bank.shape[1]).long().clamp_max(bank.shape[1] - 1)]
+    count = bank.shape[1]
+    places = (torch.special.ndtr(noise.float()) * count).long().clamp_max(count - 1)
+    return bank[labels, places]
 
 
 def blend(deviations: Tensor, labels: Tensor, noise: Tensor) -> Tensor:

@@ -39,7 +39,10 @@ class FolderGenerator(Generator):
             groups[folder.joinpath(*file.relative_to(folder).parent.parts[:1])].append(file)
         self.classes = len(groups) if len(groups) > 1 and folder not in groups else None
         self._groups = sorted(groups.items()) if self.classes else [(folder, files)]
-        self._folder, self._files, self._device, self._size = folder, files, device, size
+        self._folder = folder
+        self._files = files
+        self._device = device
+        self._size = size
         self._read = functools.lru_cache(_CACHE_BYTES // (3 * size * size))(functools.partial(_read, size=size))
 
     def generate(self, labels: Tensor, rng: torch.Generator) -> Tensor:

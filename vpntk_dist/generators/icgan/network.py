@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 _FIRST_SIDE = 4
+_NORM_EPS = 1e-5
 
 
 @dataclass(frozen=True)
@@ -74,8 +75,10 @@ class _Stage(nn.ModuleList):
 class _UpBlock(nn.Module):
     def __init__(self, inputs: int, outputs: int, condition_dim: int) -> None:
         super().__init__()
-        self.bn1, self.conv1 = _SteeredNorm(inputs, condition_dim), nn.Conv2d(inputs, outputs, 3, padding=1)
-        self.bn2, self.conv2 = _SteeredNorm(outputs, condition_dim), nn.Conv2d(outputs, outputs, 3, padding=1)
+        self.bn1 = _SteeredNorm(inputs, condition_dim)
+        self.conv1 = nn.Conv2d(inputs, outputs, 3, padding=1)
+        self.bn2 = _SteeredNorm(outputs, condition_dim)
+        self.conv2 = nn.Conv2d(outputs, outputs, 3, padding=1)
         self.conv_sc = nn.Conv2d(inputs, outputs, 1)
 
     def forward(self, maps: Tensor, condition: Tensor) -> Tensor:
@@ -88,13 +91,16 @@ class _UpBlock(nn.Module):
 class _SelfAttention(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.theta, self.phi, self.g = (nn.Conv2d(width, width // part, 1, bias=False) for part in (8, 8, 2))
+        self.theta = nn.Conv2d(width, width // 8, 1, bias=False)
+        self.phi = nn.Conv2d(width, width // 8, 1, bias=False)
+        self.g = nn.Conv2d(width, width // 2, 1, bias=False)
         self.o = nn.Conv2d(width // 2, width, 1, bias=False)
         self.gamma = nn.Parameter(torch.empty(()))
 
     def forward(self, maps: Tensor) -> Tensor:
-        projections = self.theta(maps), functional.max_pool2d(self.phi(maps), 2), functional.max_pool2d(self.g(maps), 2)
-        query, key, value = (projection.flatten(2).mT for projection in projections)
+        query = self.theta(maps).flatten(2).mT
+        key = functional.max_pool2d(self.phi(maps), 2).flatten(2).mT
+        value = functional.max_pool2d(self.g(maps), 2).flatten(2).mT
         attended = functional.scaled_dot_product_attention(query, key, value, scale=1.0)
         return maps + self.gamma * self.o(attended.mT.unflatten(2, maps.shape[2:]))
 
@@ -104,18 +110,20 @@ class _StoredNorm(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.stored_mean, self.stored_var = nn.Buffer(torch.empty(width)), nn.Buffer(torch.empty(width))
+        self.stored_mean = nn.Buffer(torch.empty(width))
+        self.stored_var = nn.Buffer(torch.empty(width))
 
     def normalise(self, maps: Tensor, gain: Tensor, bias: Tensor) -> Tensor:
         """`gain` and `bias` are `[width]` or `[n, width]`."""
-        scale = gain * (self.stored_var + 1e-5).rsqrt()
+        scale = gain * (self.stored_var + _NORM_EPS).rsqrt()
         return torch.addcmul((bias - scale * self.stored_mean)[..., None, None], maps, scale[..., None, None])
 
 
 class _SteeredNorm(_StoredNorm):
     def __init__(self, width: int, condition_dim: int) -> None:
         super().__init__(width)
-        self.gain, self.bias = (nn.Linear(condition_dim, width, bias=False) for _ in range(2))
+        self.gain = nn.Linear(condition_dim, width, bias=False)
+        self.bias = nn.Linear(condition_dim, width, bias=False)
 
     def forward(self, maps: Tensor, condition: Tensor) -> Tensor:
         return self.normalise(maps, 1 + self.gain(condition), self.bias(condition))
@@ -124,7 +132,8 @@ class _SteeredNorm(_StoredNorm):
 class _OutputNorm(_StoredNorm):
     def __init__(self, width: int) -> None:
         super().__init__(width)
-        self.gain, self.bias = (nn.Parameter(torch.empty(width)) for _ in range(2))
+        self.gain = nn.Parameter(torch.empty(width))
+        self.bias = nn.Parameter(torch.empty(width))
 
     def forward(self, maps: Tensor) -> Tensor:
         return self.normalise(maps, self.gain, self.bias)

@@ -19,7 +19,7 @@ from vpntk_dist.engine.extractors import resize
 from vpntk_dist.engine.objective import Objective
 from vpntk_dist.engine.prompts import Context, Prompt, Settings, require_views
 from vpntk_dist.generators.autoencoder import Autoencoder
-from vpntk_dist.generators.drawing import SURVEY, survey
+from vpntk_dist.generators.drawing import survey
 from vpntk_dist.methods.classifier.model import Classifier
 from vpntk_dist.methods.images import blending
 from vpntk_dist.methods.images.canvas import DETAIL_SIDE
@@ -28,8 +28,6 @@ from vpntk_dist.methods.images.rounds import TRAITS_CENTRE
 logger = logging.getLogger("vpntk")
 #: A sample takes its first image's companions from among that image's nearest in its class.
 _COMPANIONS, _NEAREST = 2, 3
-#: Images that are looked at for each that may be kept, and the most bytes that they may take.
-_CHOICE, _MOST_BYTES = 8, 2**30
 
 
 class Blend(Prompt):
@@ -72,6 +70,9 @@ class Blend(Prompt):
         weight = len(proportions) / (radius**-2 + float(noise.square().mean()))
         return Objective({TRAITS_CENTRE: target}, {TRAITS_CENTRE: weight}, context.settings.loss)
 
+    def bank_images(self) -> Tensor:
+        return self.thumbnails
+
     def use_autoencoder(self, name: str, device: torch.device) -> None:
         self._autoencoder = Autoencoder(name, device)
 
@@ -108,8 +109,7 @@ def _sorted_bank(context: Context) -> Tensors:
     release, bank = context.release, context.settings.bank
     size, device = release.recipe.size, context.ranks.device
     classifier = Classifier.from_release(release).to(device)
-    count = min(SURVEY, _MOST_BYTES // (3 * size**2), _CHOICE * bank * len(release.classes))
-    batches = list(survey(context, size, count))
+    batches = list(survey(context, size))
     usual = F.normalize(release.mean(classifier.shape.design.parts[0].means[0])[0].float().mean(0), dim=0).to(device)
     small, chances, likeness = [], [], []
     with torch.no_grad():

@@ -18,7 +18,7 @@ from vpntk_dist.common.storage import Json
 from vpntk_dist.engine.extractors import resize
 from vpntk_dist.engine.objective import Objective
 from vpntk_dist.engine.prompts import Context, Prompt, Settings, require_views
-from vpntk_dist.generators.drawing import public_images
+from vpntk_dist.generators.drawing import scored_bank
 from vpntk_dist.methods.classifier.model import Classifier
 from vpntk_dist.methods.classifier.rounds import WAVELETS
 from vpntk_dist.methods.images import fields, rounds
@@ -97,7 +97,7 @@ class Steered(Prompt):
             Classifier.from_release(release, balanced=True),
             [Estimates(site) for site in release.sources],
         )
-        bank = public_images(context, Canvas(recipe.size, recipe.channels).side) if context.generator else ()
+        bank, logits = _scored_bank(context) if context.generator else ((), None)
         config = {"classes": len(release.classes), "size": recipe.size, "channels": recipe.channels, "bank": len(bank)}
         shapes = [[len(site.chosen), len(site.scales)] for site in sites]
         prompt = cls(config | {"design": asdict(STEERING), "teacher": classifier.config, "sites": shapes})
@@ -107,8 +107,8 @@ class Steered(Prompt):
             gaussians.read(estimates)
         counts = torch.stack([site.counts() for site in release.sources], 1)
         prompt.shares = (counts.cumsum(1) / counts.sum(1, keepdim=True)).float()
-        if isinstance(bank, Tensor):
-            prompt._choose_from(bank)
+        if isinstance(bank, Tensor) and logits is not None:
+            prompt._choose_from(bank, logits)
         layouts = prompt._layouts(torch.arange(1024) % len(counts), torch.randn(1024, fields.LEAF_NOISE))
         deviations = layouts.std(0)
         prompt.whitening = torch.stack([layouts.mean(0), torch.where(deviations > 1e-6, 1 / deviations, 0)])
@@ -133,6 +133,9 @@ class Steered(Prompt):
         if not self.training and self.design.reach:
             latent = latent + self._step(labels, sites, picture, latent)
         return self.canvas.finish(*self._paint(labels, sites, picture, latent), grain)
+
+    def bank_images(self) -> Tensor | None:
+        return self.bank if len(self.bank) else None
 
     def micro_batch(self, device: torch.device) -> int:
         """Only the last enlargement works at full size."""
@@ -192,8 +195,13 @@ class Steered(Prompt):
         blank = wavelets.new_zeros(len(images), 1)
         return self.teacher.logits(*(wavelets if p.signal == WAVELETS else blank.expand(-1, n) for p, n in parts))
 
-    @torch.no_grad()
-    def _choose_from(self, bank: Tensor) -> None:
+    def _choose_from(self, bank: Tensor, logits: Tensor) -> None:
         self.bank = bank if self.canvas.channels == 3 else bank.float().mean(1, keepdim=True).round().byte()
-        logits = torch.cat([self._logits(images / 255) for images in self.bank.split(64)])
         self.favourites = logits.log_softmax(1).T.topk(self.favourites.shape[1]).indices.short().contiguous()
+
+
+def _scored_bank(context: Context) -> tuple[Tensor, Tensor]:
+    """The whole classifier scores it, through the extractor if the release has one."""
+    recipe = context.release.recipe
+    classifier = Classifier.from_release(context.release, balanced=True).to(context.ranks.device)
+    return scored_bank(context, classifier, Canvas(recipe.size, recipe.channels).side)

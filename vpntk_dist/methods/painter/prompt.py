@@ -114,6 +114,9 @@ class Painter(Prompt):
         weights = {name: share * emphasis[name] for name, share in shares(release).items() if name in targets}
         return Objective(targets, weights, context.settings.loss)
 
+    def bank_images(self) -> Tensor | None:
+        return self.textures.flatten(0, 1) if self.config["bank"] else None
+
     def forward(self, labels: Tensor, noise: Tensor) -> Tensor:
         spectrum, side = self.style.spectrum, self.style.spectrum.side
         z_style, z_shape, z_warp, z_patch, white = noise.split(self.sizes, 1)
