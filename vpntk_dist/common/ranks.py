@@ -3,11 +3,12 @@
 import os
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import timedelta
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -112,9 +113,23 @@ class Ranks:
         return result
 
     def main(self, work: Callable[[], T]) -> T:
-        """Run `work` on rank 0, and give every rank its result. Its tensors reach the others on the CPU."""
-        result: Any = self.each(lambda: work() if self.is_main else None)
+        """Run `work` on rank 0 by itself, and give every rank its result. Its tensors reach the others on the CPU."""
+        with apart():
+            result: Any = self.each(lambda: work() if self.is_main else None)
         return self.broadcast(result)
+
+    def funnel(self, items: Iterable[T], take: Callable[[T], object]) -> None:
+        """Call `take` on rank 0 with each rank's first item, then with each one's second, and so on."""
+        items = iter(items)
+        arrived: list[T] = []
+
+        def turn() -> list[T]:
+            for item in arrived:
+                take(item)
+            return list(islice(items, 1))
+
+        while any(self.gather(bool(own := self.each(turn)))):
+            arrived = [item for theirs in self.collect(own) for item in theirs]
 
     def agree(self, configuration: object) -> None:
         if len(set(self.gather(digest(configuration)))) > 1:

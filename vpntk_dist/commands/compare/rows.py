@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vpntk_dist.commands.embed_settings import EmbedOptions
-from vpntk_dist.commands.evaluate import PROBE_SIDE
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.tensors import Tensors
 from vpntk_dist.engine.sampling import spread_labels
@@ -22,6 +21,8 @@ from vpntk_shards import ShardSet, shard_hashes
 
 #: The default of `--size`.
 SIZE = 64
+#: An extractor is never fed at less than this side.
+LEAST_SIDE = 64
 CHUNK, BATCH = 1024, 64
 
 
@@ -64,7 +65,7 @@ def read_features(shards: ShardSet, options: EmbedOptions, grey: bool, device: t
     if options.extractor in (None, NO_EXTRACTOR):
         return rows
     weights = find_weights(str(options.extractor))
-    spec = ExtractorSpec(weights.name, weights.sha256, max(size, PROBE_SIDE))
+    spec = ExtractorSpec(weights.name, weights.sha256, max(size, LEAST_SIDE))
     deep = feature_rows(shards, size, spec, weights, options.cache)
     shallow = rows.values[torch.isin(rows.places, deep.places)]
     return deep._replace(
