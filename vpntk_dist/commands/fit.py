@@ -40,14 +40,14 @@ def fit(options: FitSettings) -> FitResult:
     source = ranks.each(lambda: Release.load(options.release))
     name, settings = ranks.each(lambda: check_fit(options, source.recipe.preset))
     borrowed = ranks.main(lambda: check_generator(options, packings_behind(source.record)))
-    key = digest([_fingerprint(source), name, asdict(settings), options.generator])
+    key = digest([_fingerprint(source), name, asdict(settings), options.generator, *filter(None, [options.caption])])
     ranks.agree([key, options.engine, options.micro_batch, options.checkpoint_every])
 
     if options.ntk_network:
         name_network(source.recipe, options.ntk_network)
     compute = Compute(ranks.device, options.backend, options.precision, training=True)
     feature_map = ranks.each(lambda: open_feature_map(source, compute, options.extractor))
-    context = Context(source, feature_map, settings, ranks, options.generator, options.cache)
+    context = Context(source, feature_map, settings, ranks, options.generator, options.cache, options.caption)
     started = start_prompt(name, context)
     objective = started.objective(context)
     trainer = Trainer(

@@ -25,6 +25,9 @@ class FitOptions(Cached, Computing, Generating, Seeded):
         default=False,
         free=True,
     )
+    caption: str | None = option(
+        "TEXT", "what a text-to-image generator is asked for (default: 'a photo of {class}')", default=None
+    )
     prompt: str | None = option(
         "NAME", "latent, to prompt a differentiable generator (default: the preset's own)", default=None
     )
@@ -44,6 +47,8 @@ class FitOptions(Cached, Computing, Generating, Seeded):
     )
 
     def check(self) -> None:
+        if self.caption is not None and not (self.generator or "").startswith("diffusers:"):
+            raise UserError("--caption needs a text-to-image pipeline. Give --generator diffusers:NAME.")
         if self.deepspeed_config is not None and self.engine != "deepspeed":
             raise UserError("--deepspeed-config needs --engine deepspeed.")
 

@@ -40,7 +40,7 @@ def check_steps(steps: Steps) -> None:
             "use --preset images."
         )
     if steps.fit.generator:
-        load_generator(steps.fit.generator, torch.device("cpu"), 32)
+        load_generator(steps.fit.generator, torch.device("cpu"), 32, ["any class"], steps.fit.caption)
 
 
 def rehearse_steps(shards: str | Path, steps: Steps, scratch: Path, scored: bool, ranks: Ranks) -> None:
