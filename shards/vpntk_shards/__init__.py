@@ -14,14 +14,17 @@ from .indexing import index
 from .manifest import Block, Manifest, Shard
 from .names import folder_name
 from .packing import pack
-from .planning import plan
-from .reading import ShardSet, open_shards
+from .reading import ShardSet, open_shards, share_blocks
 from .report import PackReport
-from .samples import Sample
 from .sources import is_celeba, splits
 from .state import source_state
+from .tars import Sample
+from .threads import Team
 from .unlabelled import read_images
 from .writing import write_folders, write_manifest, write_shard, write_shards
+
+# Its first name.
+plan = share_blocks
 
 __all__ = [
     "Block",
@@ -34,6 +37,7 @@ __all__ = [
     "Shard",
     "ShardError",
     "ShardSet",
+    "Team",
     "decode_square",
     "file_hashes",
     "folder_name",
@@ -52,6 +56,7 @@ __all__ = [
     "plan",
     "read_images",
     "shard_hashes",
+    "share_blocks",
     "sketch",
     "source_state",
     "splits",

@@ -48,14 +48,50 @@ def new_folders(outs: Sequence[str | Path], *, mode: int = 0o777) -> Iterator[li
             with suppress(OSError):  # Some network file systems cannot lock a folder.
                 locks.enter_context(_locked(draft))
         yield drafts
-        for draft in drafts:
-            for written in (*draft.rglob("*"), draft):
-                _sync(written)
-        for path, draft in zip(paths, drafts, strict=True):
-            draft.rename(path)  # Fails if something has been put there in the meantime.
-            undo.callback(path.rename, draft)
-            _sync(path.parent)
+        _publish(drafts, paths, undo)
         undo.pop_all()
+
+
+@contextmanager
+def resumable_folders(paths: Sequence[Path], *, mode: int = 0o777) -> Iterator[list[Path]]:
+    """`new_folders`, whose drafts outlast a kill, an interrupt or a lost rank, and are yielded again as they were.
+
+    A mistake in the input (a ValueError) or a failed write removes them.
+    """
+    drafts = [path.with_name(f".{path.name}.resuming.partial") for path in paths]
+    with ExitStack() as locks, ExitStack() as undo:
+        for path, draft in zip(paths, drafts, strict=True):
+            _make_parents(path, undo)
+            draft.mkdir(mode, exist_ok=True)
+            if draft.is_symlink():
+                raise ShardError(f"{draft} is a link, where the unfinished work belongs. Remove it.")
+            if draft.stat().st_mode & 0o777 & ~mode:
+                draft.chmod(mode)
+            try:
+                locks.enter_context(_locked(draft))
+            except BlockingIOError as error:
+                raise ShardError(f"Another process is writing {path}. Wait for it, or end it.") from error
+            except OSError:  # Some network file systems cannot lock a folder.
+                pass
+            undo.callback(shutil.rmtree, draft, ignore_errors=True)
+        try:
+            yield drafts
+        except BaseException as error:
+            if not isinstance(error, ValueError | OSError):
+                undo.pop_all()
+            raise
+        _publish(drafts, paths, undo)
+        undo.pop_all()
+
+
+def _publish(drafts: Sequence[Path], paths: Sequence[Path], undo: ExitStack) -> None:
+    for draft in drafts:
+        for written in (*draft.rglob("*"), draft):
+            _sync(written)
+    for path, draft in zip(paths, drafts, strict=True):
+        draft.rename(path)  # Fails if something has been put there in the meantime.
+        undo.callback(path.rename, draft)
+        _sync(path.parent)
 
 
 def free_path(out: str | Path) -> Path:

@@ -9,24 +9,24 @@ from .files import CONTACT_SHEET
 from .images import Converted, decode_square
 
 _SIDE, _GAP, _TITLE = 96, 4, 16
-_COLUMNS, _MOST_CLASSES = 10, 40
+COLUMNS, MOST_CLASSES = 10, 40
 
 
 class ContactSheet:
     """A row for each of the first classes. The images with the lowest hashes are an even sample of a class."""
 
     def __init__(self, classes: Sequence[str]) -> None:
-        self._classes = classes[:_MOST_CLASSES]
+        self._classes = classes[:MOST_CLASSES]
         self._rows: list[dict[int, Image.Image]] = [{} for _ in self._classes]
 
     def add(self, image: Converted, label: int) -> None:
         if label >= len(self._rows) or image.fault is not None:
             return
         row = self._rows[label]
-        is_wanted = image.content not in row and (len(row) < _COLUMNS or image.content < max(row))
+        is_wanted = image.content not in row and (len(row) < COLUMNS or image.content < max(row))
         if is_wanted and (square := decode_square(image.data, _SIDE)) is not None:
             row[image.content] = Image.fromarray(square).resize((_SIDE, _SIDE), Image.Resampling.NEAREST)
-            if len(row) > _COLUMNS:
+            if len(row) > COLUMNS:
                 del row[max(row)]
 
     def save(self, folder: Path) -> None:

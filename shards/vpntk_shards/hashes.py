@@ -68,15 +68,18 @@ class Hashes:
 
 
 class HashList:
-    """Collects hashes, at 16 bytes an image."""
+    """Collects hashes, at 24 bytes an image."""
 
     def __init__(self) -> None:
-        self._content, self._stored = array("Q"), array("Q")
+        self._content = array("Q")
+        self._stored = array("Q")
+        self._persons = array("Q")
 
-    def add(self, content: int, stored: int) -> None:
+    def add(self, content: int, stored: int, person: str) -> None:
         self._content.append(content)
         self._stored.append(stored)
+        self._persons.append(hash_person(person))
 
-    def finish(self, persons: list[str] | None = None) -> Hashes:
-        hashed = None if persons is None else np.fromiter(map(hash_person, persons), np.uint64)
-        return Hashes(np.array(self._content, np.uint64), np.array(self._stored, np.uint64), hashed)
+    def finish(self, has_persons: bool) -> Hashes:
+        persons = np.array(self._persons, np.uint64) if has_persons else None
+        return Hashes(np.array(self._content, np.uint64), np.array(self._stored, np.uint64), persons)

@@ -9,6 +9,7 @@ MAX_PIXELS = 80_000_000
 MAX_VALUES = 4 * MAX_PIXELS
 MAX_FILE_BYTES = 256 * 2**20
 MAX_CLASSES = 10_000
+MAX_TARS = 1_000_000
 
 # A block ends with the sample that brings it to either of these.
 BLOCK_SAMPLES = 256

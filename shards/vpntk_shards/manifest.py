@@ -1,23 +1,30 @@
 """`manifest.json`: what a set of shards holds, down to the checksum of each block."""
 
 import hashlib
+import zlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import msgspec
+import numpy as np
 
 from .errors import ShardError
 from .hashes import HASHES, Hashes
 from .images import Reading
-from .limits import BLOCK_SAMPLES, MAX_BLOCK_BYTES, checked_classes
+from .limits import BLOCK_SAMPLES, MAX_BLOCK_BYTES, MAX_FILE_BYTES, checked_classes
 
-FORMAT_VERSION = 1
+# The newest that can be read. A set that needs nothing of version 2 is written as version 1.
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
+PERSON_IMAGES = "person-images.bin"
+PERSON_IMAGES_TYPE = np.dtype("<u4")
+# In a larger set, the images per person leave the manifest for a file that is read block by block.
+MOST_LISTED_IMAGES = 2**20
 RESTORE = "Restore it from a good copy, or pack the images again."
 
 _T = TypeVar("_T")
@@ -32,7 +39,8 @@ class Block:
     size: Annotated[int, msgspec.Meta(ge=1, le=MAX_BLOCK_BYTES)]
     count: Annotated[int, msgspec.Meta(ge=0, le=BLOCK_SAMPLES)]
     sha256: str
-    # For each sample, how many images its person has in the whole set. Empty without persons.
+    # For each sample, how many images its person has in the whole set. Empty without persons, and in a
+    # set with `person_checksums`.
     person_images: tuple[_Positive, ...] = ()
 
 
@@ -45,7 +53,7 @@ class Shard:
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
-    format_version: _Positive = FORMAT_VERSION
+    format_version: _Positive = 1
     classes: tuple[str, ...]
     count: int
     classes_declared: bool = False
@@ -54,6 +62,10 @@ class Manifest:
     extra: dict[str, Any] = field(default_factory=dict)
     # The folder or URL of the tars, where they do not lie beside the manifest.
     tars: str | None = None
+    # The tars in that folder that were left out, such as those of other splits.
+    other_tars: tuple[str, ...] = ()
+    # The field of `KEY.json` that holds the label, where one was named.
+    label_column: str | None = None
     # How the images were read: see `reading`. The range and the bands are already applied.
     grey: bool = False
     range: tuple[float, ...] | None = None
@@ -63,6 +75,8 @@ class Manifest:
     most_copies: int | None = None
     sketch: tuple[str, ...] = ()
     hashes_sha256: str | None = None
+    # For each block, the CRC-32 of its part of `PERSON_IMAGES`. Empty where the blocks list the images per person.
+    person_checksums: tuple[int, ...] = ()
     shards: tuple[Shard, ...] = ()
 
     def blocks(self) -> Iterator[Block]:
@@ -79,37 +93,57 @@ class Manifest:
         digest = hashlib.sha256(msgspec.json.encode(self.classes))
         for block in self.blocks():
             digest.update(msgspec.json.encode(block))
+        if self.person_checksums or self.label_column:
+            digest.update(msgspec.json.encode((self.person_checksums, self.label_column)))
         return digest.hexdigest()
 
-    def with_persons(self, persons: Sequence[str]) -> "Manifest":
-        """Record for each sample, in stored order, how many images its person has. The names are not stored."""
-        images = Counter(persons)
-        counts = (images[person] for person in persons)
-        shards = tuple(
-            replace(shard, blocks=tuple(replace(b, person_images=tuple(islice(counts, b.count))) for b in shard.blocks))
-            for shard in self.shards
-        )
-        return replace(self, persons=len(images), shards=shards)
-
-    def with_hashes(self, hashes: Hashes, folder: Path) -> "Manifest":
-        """Write the hashes into a folder, and record their checksum and their summary."""
-        data = hashes.encode()
-        (folder / HASHES).write_bytes(data)
+    def with_summary(self, hashes: Hashes) -> "Manifest":
         return replace(
             self,
-            hashes_sha256=hashlib.sha256(data).hexdigest(),
+            persons=None if hashes.persons is None else len(np.unique(hashes.persons)),
             readable=int(hashes.readable.sum()),
             most_copies=hashes.most_copies(),
             sketch=hashes.sketch(),
         )
 
+    def with_hashes(self, hashes: Hashes, folder: Path) -> "Manifest":
+        """Write the hashes into a folder. Record their checksum, their summary, and the weights of the persons."""
+        data = hashes.encode()
+        (folder / HASHES).write_bytes(data)
+        manifest = replace(self.with_summary(hashes), hashes_sha256=hashlib.sha256(data).hexdigest())
+        if hashes.persons is None:
+            return manifest
+        _, owners, images = np.unique(hashes.persons, return_inverse=True, return_counts=True)
+        return manifest.with_person_images(images[owners], folder)
+
+    def with_person_images(self, person_images: np.ndarray, folder: Path) -> "Manifest":
+        """Record for each sample, in stored order, how many images its person has."""
+        person_images = np.asarray(person_images, PERSON_IMAGES_TYPE)
+        ends = np.cumsum([block.count for block in self.blocks()])
+        parts = iter(np.split(person_images, ends[:-1]))
+        if len(person_images) > MOST_LISTED_IMAGES:
+            (folder / PERSON_IMAGES).write_bytes(person_images.data)
+            return replace(self, format_version=2, person_checksums=tuple(zlib.crc32(part.data) for part in parts))
+
+        def listed(shard: Shard) -> Shard:
+            blocks = (replace(block, person_images=tuple(next(parts).tolist())) for block in shard.blocks)
+            return replace(shard, blocks=tuple(blocks))
+
+        return replace(self, shards=tuple(map(listed, self.shards)))
+
     def save(self, folder: Path) -> None:
-        (folder / MANIFEST).write_bytes(msgspec.json.encode(self) + b"\n")
+        data = msgspec.json.encode(self) + b"\n"
+        if len(data) > MAX_FILE_BYTES:
+            raise ShardError(
+                f"The manifest would be too large to open, with {len(self.shards):,} tars. "
+                "Use fewer and larger tars, or make several sets and merge their releases."
+            )
+        (folder / MANIFEST).write_bytes(data)
 
 
 @dataclass(frozen=True)
 class _Version:
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
 
 
 def parse_manifest(data: bytes, where: str) -> Manifest:
@@ -134,6 +168,7 @@ def _decode(data: bytes, kind: type[_T], where: str) -> _T:
 def _faults(manifest: Manifest) -> Iterator[str]:
     names: set[str] = set()
     digests: set[str] = set()
+    lists_persons = manifest.persons is not None and not manifest.person_checksums
     for shard in manifest.shards:
         if shard.name in names:
             yield f"it lists {shard.name} twice"
@@ -144,7 +179,7 @@ def _faults(manifest: Manifest) -> Iterator[str]:
                 yield f"the blocks of {shard.name} overlap or leave a gap"
             if block.count and block.sha256 in digests:
                 yield f"it lists the samples of {shard.name} twice"
-            if len(block.person_images) != (0 if manifest.persons is None else block.count):
+            if len(block.person_images) != (block.count if lists_persons else 0):
                 yield f"the persons of {shard.name} do not match its samples"
             digests.add(block.sha256)
             end += block.size
@@ -152,6 +187,10 @@ def _faults(manifest: Manifest) -> Iterator[str]:
             yield f"the blocks of {shard.name} do not cover it"
     if (count := sum(block.count for block in manifest.blocks())) != manifest.count:
         yield f"its count is {manifest.count}, but its shards hold {count} images"
+    if manifest.person_checksums:
+        if manifest.persons is None or len(manifest.person_checksums) != sum(1 for _ in manifest.blocks()):
+            yield "the checksums of its persons do not match its blocks"
+        return
     # The weights 1/n of one person's images add up to 1, so all weights add up to the number of persons.
     images = Counter(chain.from_iterable(block.person_images for block in manifest.blocks()))
     if any(images[n] % n for n in images) or sum(images[n] // n for n in images) != (manifest.persons or 0):

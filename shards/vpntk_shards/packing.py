@@ -1,30 +1,46 @@
-"""`pack`: from a source of labelled images to shards."""
+"""`pack`: from a source of labelled images to shards.
+
+Rank 0 lists the source. All ranks convert its images into the spool. Rank 0 gives each row its place, and all ranks
+write the tars. No step depends on who did the one before, so the shards are the same on any number of ranks.
+"""
 
 import hashlib
+import logging
+import math
+import shutil
 import warnings
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from array import array
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, fields, replace
+from itertools import chain, islice
 from pathlib import Path
+from typing import NamedTuple
 
-from tqdm import tqdm
+import numpy as np
 
-from .atomic import free_path, new_folders, write_errors
+from .atomic import free_path, resumable_folders, write_errors
 from .classes import class_indices
-from .contact_sheet import ContactSheet
+from .contact_sheet import COLUMNS, MOST_CLASSES, ContactSheet
 from .errors import ShardError
 from .files import CONTACT_SHEET
-from .hashes import HashList
+from .hashes import Hashes, HashList
 from .images import Converted, Reading, convert
 from .images.picture import NO_PIXELS
-from .limits import checked_classes
+from .limits import check_shard_size, checked_classes
 from .manifest import Manifest
 from .names import composed
 from .persons import Owners
 from .report import Findings, PackReport
 from .sources import Options, Source, open_source
 from .sources.links import without_links
-from .tars import TarWriter
-from .threads import in_threads
+from .spool import CHUNK_ROWS, Spool
+from .state import source_state, stamp
+from .tars import write_tar
+from .threads import ALONE, Team, in_threads, run_of
+
+logger = logging.getLogger("vpntk")
 
 
 def pack(
@@ -51,8 +67,11 @@ def pack(
     copies_as_one: bool = False,
     min_readable: float = 0.5,
     keep_links: bool = False,
+    team: Team = ALONE,
 ) -> PackReport:
     """Pack labelled images into WebDataset tars with a manifest. The output appears whole, or not at all.
+
+    After a kill, the same call goes on where it stopped.
 
     Args:
         source: Class folders, a CelebA root, an image folder with `labels`, Parquet, or a MedMNIST `.npz`.
@@ -78,8 +97,9 @@ def pack(
         copies_as_one: Pack each picture once, so that all its copies are one unit.
         min_readable: Refuse the source if a smaller share of its images can be read.
         keep_links: Pack a file once for each link to it. This is for benchmarks: such an image counts several times.
+        team: The processes that share the work. Each of them makes this call.
     """
-    outs = _outputs(out, test_out, test_fraction)
+    check_shard_size(shard_size)
     reading = Reading.from_json({"range": range, "bands": bands, "grey": grey or len(bands or ()) == 1})
     declared = None if classes is None else checked_classes(classes)
     options = Options(
@@ -94,109 +114,269 @@ def pack(
         split_column=split_column,
         no_persons=no_persons,
     )
-    found = open_source(source, options)
-    found = found if keep_links else without_links(found)
-    blank = Manifest(
-        classes=declared or checked_classes(found.classes),
-        count=0,
-        classes_declared=declared is not None or task is not None,
-        ledger=ledger_path(ledger),
-        grey=reading.grey,
-        range=reading.range,
-        bands=reading.bands,
-    )
-    indices = class_indices(found.labels, blank.classes)
-    findings, sheet, owners = Findings(), ContactSheet(blank.classes), Owners(found.persons, no_persons)
-    with (
-        write_errors(outs[0]),
-        new_folders(outs, mode=0o700) as drafts,
-        warnings.catch_warnings(action="ignore"),  # Decoders warn of every odd tag.
-    ):
-        sides = [_Side(draft, shard_size, blank) for draft in drafts]
-        for row, image, id_ in _converted(found, reading):
-            name = found.names[row]
-            findings.add(name, image)
-            person = owners.of(row, name, image)
-            if copies_as_one and owners.is_copy(name, image, person):
-                continue
-            # With one copy kept, its name would depend on which others there are.
-            unit = person or (f"{image.content:x}" if copies_as_one else id_)
-            is_test = test_fraction is not None and _position(unit) < test_fraction
-            sides[is_test].add(image, indices[row], person)
-            if not is_test:
-                sheet.add(image, indices[row])
-        findings.check(min_readable)
-        if not findings.count:
-            raise ShardError(f"{source} holds only DICOM objects without pixels, such as reports. Check the path.")
-        if not all(side.writer.count for side in sides):
-            raise ShardError(
-                f"--test-fraction {test_fraction} leaves one side empty. Choose one nearer to 0.5"
-                + (", and check that the images are of several persons." if owners.are_known else ".")
-            )
-        manifest, *_ = [side.finish(owners.are_known) for side in sides]
-        sheet.save(drafts[0])
-    return PackReport(
-        count=manifest.count,
-        test_count=sum(side.writer.count for side in sides[1:]),
-        classes=list(manifest.classes),
-        class_counts=sides[0].class_counts,
-        persons=manifest.persons,
-        missing=found.missing,
-        left_out=found.left_out,
-        skipped=found.skipped,
-        copies_dropped=findings.count - sum(side.writer.count for side in sides),
-        linked=found.linked,
-        contact_sheet=str(outs[0] / CONTACT_SHEET),
-        **findings.summary(manifest, found.all_notes()),
-    )
+
+    def prepare() -> _Order:
+        outs = _outputs(out, test_out, test_fraction)
+        found = open_source(source, options)
+        found = found if keep_links else without_links(found)
+        blank = Manifest(
+            classes=declared or checked_classes(found.classes),
+            count=0,
+            classes_declared=declared is not None or task is not None,
+            ledger=ledger_path(ledger),
+            grey=reading.grey,
+            range=reading.range,
+            bands=reading.bands,
+        )
+        return _Order(
+            location=source,
+            source=found,
+            labels=class_indices(found.labels, blank.classes),
+            blank=blank,
+            outs=outs,
+            rules=_Rules(options, reading, shard_size, test_fraction, copies_as_one),
+            min_readable=min_readable,
+        )
+
+    with warnings.catch_warnings(action="ignore"):  # Decoders warn of every odd tag.
+        return _carry_out(team.main(prepare), team)
 
 
 def ledger_path(ledger: str | Path | None) -> str | None:
     return None if ledger is None else str(Path(ledger).expanduser().resolve())
 
 
-class _Side:
-    """The main output or the test output, while it is written."""
+@dataclass(frozen=True)
+class _Rules:
+    """The options that decide what the tars hold. A run goes on only from one with the same."""
 
-    def __init__(self, folder: Path, shard_size: int, blank: Manifest) -> None:
-        self.writer = TarWriter(folder, shard_size)
-        self.class_counts = [0] * len(blank.classes)
-        self._folder, self._blank = folder, blank
-        self._hashes = HashList()
-        self._persons: list[str] = []
-
-    def add(self, image: Converted, label: int, person: str) -> None:
-        self.writer.add(image.extension, image.data, label)
-        self.class_counts[label] += 1
-        self._hashes.add(image.content, image.stored)
-        self._persons.append(person)
-
-    def finish(self, has_persons: bool) -> Manifest:
-        manifest, persons = replace(self._blank, count=self.writer.count, shards=self.writer.finish()), None
-        if has_persons:
-            # Only an unreadable DICOM file has none. It adds nothing, and so is a unit of its own.
-            persons = [person or f"\0{self._folder.name}{row}" for row, person in enumerate(self._persons)]
-            manifest = manifest.with_persons(persons)
-        manifest = manifest.with_hashes(self._hashes.finish(persons), self._folder)
-        manifest.save(self._folder)
-        return manifest
+    options: Options
+    reading: Reading
+    shard_size: int
+    test_fraction: float | None
+    copies_as_one: bool
 
 
-def _converted(source: Source, reading: Reading) -> Iterator[tuple[int, Converted, str]]:
-    """Each image's row, its packed form, and the id that places it in a test split."""
+@dataclass(frozen=True, kw_only=True)
+class _Order:
+    """What rank 0 has listed, and tells the others."""
 
-    def work(item: tuple[int, bytes]) -> tuple[int, Converted, str]:
+    location: str | Path
+    source: Source
+    # The class index of each row.
+    labels: list[int]
+    # The manifest, without its images.
+    blank: Manifest
+    # The main output, and the test output if there is one: the sides.
+    outs: list[Path]
+    rules: _Rules
+    min_readable: float
+
+    @property
+    def chunks(self) -> range:
+        return range(math.ceil(len(self.labels) / CHUNK_ROWS))
+
+    def rows(self, chunk: int) -> range:
+        return range(chunk * CHUNK_ROWS, min((chunk + 1) * CHUNK_ROWS, len(self.labels)))
+
+
+class _Side(NamedTuple):
+    """The rows that go to one output, with their hashes."""
+
+    rows: np.ndarray
+    hashes: Hashes
+
+
+class _Tar(NamedTuple):
+    side: int
+    number: int
+    rows: np.ndarray
+
+
+def _carry_out(order: _Order, team: Team) -> PackReport:
+    """Rank 0 alone holds the drafts. Each step ends when all ranks have ended it."""
+    with write_errors(order.outs[0]), ExitStack() as held:
+        identity = _identity(order, team)
+        drafts = team.main(lambda: held.enter_context(resumable_folders(order.outs, mode=0o700)))
+        spool = Spool(drafts[0] / ".work")
+        done = team.main(lambda: _resume(spool, drafts, identity))
+        team.each(lambda: _convert(order, spool, done, team))
+        sides, report = team.main(lambda: _place(order, spool, drafts[0]))
+        tars = _cut(sides, order.rules.shard_size)
+        team.each(lambda: _write(order, spool, drafts, tars, team))
+
+        def finish() -> None:
+            for side, draft in enumerate(drafts):
+                shards = [spool.tar(side, tar.number, draft) for tar in tars if tar.side == side]
+                if None in shards:
+                    raise ShardError(f"A tar has gone from {draft} while it was packed. Run the command again.")
+                manifest = replace(order.blank, count=len(sides[side].rows), shards=tuple(filter(None, shards)))
+                manifest.with_hashes(sides[side].hashes, draft).save(draft)
+            spool.remove()
+            held.close()
+
+        team.main(finish)
+    return report
+
+
+def _identity(order: _Order, team: Team) -> str:
+    """A digest of the rows, the rules, and the size and time of change of each file. The ranks share the files."""
+    source = order.source
+
+    def stamps() -> int:
+        if source.root is None:
+            return int(source_state(order.location), 16) if team.rank == 0 else 0
+        return sum(stamp(source.root, source.names[rows.start : rows.stop]) for rows in map(order.rows, mine))
+
+    mine = order.chunks[team.rank :: team.size]
+    files = sum(team.gather(team.each(stamps)))
+    record = [field.name for field in fields(Converted)]
+    digest = hashlib.sha256(repr((files, record, order.rules, order.blank.classes, order.outs)).encode())
+    for column in (source.names, order.labels, source.persons):
+        digest.update(repr(column).encode())
+    return digest.hexdigest()
+
+
+def _resume(spool: Spool, drafts: list[Path], identity: str) -> set[int]:
+    """The chunks that an earlier run has converted. Its work is removed if it had another source or other options."""
+    if spool.is_of(identity):
+        logger.info("Going on with the unfinished work in %s", drafts[0])
+        return spool.chunks_done()
+    for path in (path for draft in drafts for path in list(draft.iterdir())):
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
+    spool.create(identity)
+    return set()
+
+
+def _convert(order: _Order, spool: Spool, done: set[int], team: Team) -> None:
+    """Decode, check and hash this rank's share of the images."""
+    source, rules = order.source, order.rules
+    if not spool.folder.is_dir():
+        raise ShardError(
+            f"Rank {team.rank} cannot see {spool.folder.parent}. Put --out on a shared disk."
+        )
+    left = [chunk for chunk in order.chunks if chunk not in done]
+    # Taking turns evens out folders of large and of small files. Containers are read in runs, to open fewer of them.
+    mine = left[team.rank :: team.size] if source.root else run_of(left, team)
+    rows = [row for chunk in mine for row in order.rows(chunk)]
+
+    def work(item: tuple[int, bytes]) -> tuple[Converted, str]:
         row, data = item
-        id_ = source.names[row] if source.ids is None else source.ids[row] or hashlib.sha256(data).hexdigest()[:32]
-        return row, convert(source.names[row], data, reading), id_
+        needs_id = source.ids is not None and not source.ids[row]
+        digest = hashlib.sha256(data).hexdigest()[:32] if needs_id else ""
+        return convert(source.names[row], data, rules.reading), digest
 
-    images = in_threads(work, enumerate(source.images(range(len(source.names)))))
-    with tqdm(images, total=len(source.names), desc="pack", unit="image", disable=None) as bar:
-        for row, image, id_ in bar:
-            if image.fault == NO_PIXELS:
-                source.skipped.append(source.names[row])
-            else:
-                yield row, image, id_
+    images = in_threads(work, zip(rows, source.images(rows), strict=True))
+    # Rank 0 shows the progress of all, by its own.
+    scale = sum(len(order.rows(chunk)) for chunk in left) / max(len(rows), 1)
+    with closing(images), team.progress("pack", round(scale * len(rows)), "image") as progress:
+        for chunk in mine:
+            count = len(order.rows(chunk))
+            spool.add_chunk(chunk, islice(images, count))
+            progress.update(round(scale * count))
+
+
+def _place(order: _Order, spool: Spool, draft: Path) -> tuple[list[_Side], PackReport]:
+    """Go through what was seen of every row, in order, and give each its side. No image's bytes are needed."""
+    source, rules = order.source, order.rules
+    findings = Findings()
+    owners = Owners(source.persons, rules.options.no_persons)
+    rows = [array("q") for _ in order.outs]
+    hashes = [HashList() for _ in order.outs]
+    entries = chain.from_iterable(map(spool.entries, order.chunks))
+    for row, (name, entry) in enumerate(zip(source.names, entries, strict=True)):
+        image = entry.image
+        if image.fault == NO_PIXELS:
+            source.skipped.append(name)
+            continue
+        findings.add(name, image)
+        person = owners.of(row, name, image)
+        if rules.copies_as_one and owners.is_copy(name, image, person):
+            continue
+        is_test = False
+        if rules.test_fraction is not None:
+            id_ = name if source.ids is None else source.ids[row] or entry.digest
+            # With one copy kept, its name would depend on which others there are.
+            unit = person or (f"{image.content:x}" if rules.copies_as_one else id_)
+            is_test = _position(unit) < rules.test_fraction
+        rows[is_test].append(row)
+        # Among persons, only an unreadable DICOM file has none. It adds nothing, and so is a unit of its own.
+        hashes[is_test].add(image.content, image.stored, person or f"\0{name}")
+    findings.check(order.min_readable)
+    if not findings.count:
+        raise ShardError(f"{order.location} holds only DICOM objects without pixels, such as reports. Check the path.")
+    if not all(rows):
+        raise ShardError(
+            f"--test-fraction {rules.test_fraction} leaves one side empty. Choose one nearer to 0.5"
+            + (", and check that the images are of several persons." if owners.are_known else ".")
+        )
+    sides = [_Side(np.array(its), found.finish(owners.are_known)) for its, found in zip(rows, hashes, strict=True)]
+    main = sides[0]
+    labels = np.array(order.labels)[main.rows]
+    if not spool.has_tars():  # Otherwise the sheet is there, and the bytes for it may be gone.
+        _draw_sheet(order, spool, main, labels).save(draft)
+    manifest = order.blank.with_summary(main.hashes)
+    return sides, PackReport(
+        count=len(main.rows),
+        test_count=sum(map(len, rows[1:])),
+        classes=list(manifest.classes),
+        class_counts=np.bincount(labels, minlength=len(manifest.classes)).tolist(),
+        persons=manifest.persons,
+        missing=source.missing,
+        left_out=source.left_out,
+        skipped=source.skipped,
+        copies_dropped=findings.count - sum(map(len, rows)),
+        linked=source.linked,
+        contact_sheet=str(order.outs[0] / CONTACT_SHEET),
+        **findings.summary(manifest, source.all_notes()),
+    )
+
+
+def _draw_sheet(order: _Order, spool: Spool, side: _Side, labels: np.ndarray) -> ContactSheet:
+    """Only the pictures that the sheet will keep are read: those with the lowest hashes, in the first classes."""
+    sheet = ContactSheet(order.blank.classes)
+    readable = side.hashes.readable
+    for label in range(min(len(order.blank.classes), MOST_CLASSES)):
+        its = np.flatnonzero(readable & (labels == label))
+        _, lowest = np.unique(side.hashes.content[its], return_index=True)
+        for image, data in spool.read(sorted(side.rows[its[lowest[:COLUMNS]]].tolist())):
+            sheet.add(replace(image, data=data), label)
+    return sheet
+
+
+def _cut(sides: list[_Side], shard_size: int) -> list[_Tar]:
+    """The tars of all sides, in the order of their first rows, so that neighbours draw on the same chunks."""
+    tars = [
+        _Tar(side, number, rows[start : start + shard_size])
+        for side, (rows, _) in enumerate(sides)
+        for number, start in enumerate(range(0, len(rows), shard_size))
+    ]
+    return sorted(tars, key=lambda tar: tar.rows[0])
+
+
+def _write(order: _Order, spool: Spool, drafts: list[Path], tars: list[_Tar], team: Team) -> None:
+    """Write this rank's share of the tars. A chunk's bytes go once it is clear that no tar needs them any more."""
+    chunks = [np.unique(tar.rows // CHUNK_ROWS).tolist() for tar in tars]
+    readers = Counter(chain.from_iterable(chunks))
+    mine = run_of(range(len(tars)), team)
+    with team.progress("write", len(mine), "tar") as progress:
+        for at in mine:
+            side, number, _ = tar = tars[at]
+            if spool.tar(side, number, drafts[side]) is None:
+                rows = tar.rows.tolist()
+                samples = (
+                    {image.extension: data, "cls": b"%d" % order.labels[row]}
+                    for row, (image, data) in zip(rows, spool.read(rows), strict=True)
+                )
+                spool.add_tar(side, number, write_tar(drafts[side], number, number * order.rules.shard_size, samples))
+            readers.subtract(chunks[at])
+            for chunk in chunks[at]:
+                if not readers[chunk]:
+                    spool.drop_bytes(chunk)
+            progress.update(1)
 
 
 def _path(path: str | Path | None) -> Path | None:

@@ -9,10 +9,11 @@ from typing import Any
 from .files import TABLE_EXTENSIONS, is_hidden, list_folder
 from .manifest import MANIFEST
 from .reading import open_shards
+from .webdatasets import COMPRESSED, named_tars
 
-_SOURCE_FILES = (*TABLE_EXTENSIONS, ".txt", ".npz")
+_SOURCE_FILES = (*TABLE_EXTENSIONS, ".txt", ".npz", ".tar", *COMPRESSED)
 # These may hold the images themselves.
-_LARGE = (".parquet", ".npz")
+_LARGE = (".parquet", ".npz", ".tar", *COMPRESSED)
 
 
 def source_state(
@@ -32,7 +33,9 @@ def source_state(
     if "://" in str(source) or (path / MANIFEST).is_file():
         return open_shards(source).manifest.fingerprint
     files = {"": path}
-    if path.is_dir():
+    if not path.exists() and (named := named_tars(path)):
+        files = {name: Path(named[0], name) for name in named[1]}
+    elif path.is_dir():
         listing = list_folder(path.resolve())
         tables = [name for name in listing.others if name.lower().endswith(_SOURCE_FILES)]
         outside = tuple(f"{Path(folder).expanduser().resolve()}/" for folder in ignore)
@@ -43,7 +46,7 @@ def source_state(
         }
     digest = hashlib.sha256()
     for name, file in files.items():
-        is_table = file.suffix.lower() in _SOURCE_FILES and file.suffix.lower() not in _LARGE
+        is_table = file.name.lower().endswith(_SOURCE_FILES) and not file.name.lower().endswith(_LARGE)
         digest.update(os.fsencode(f"{name}\0{_state(file, is_table)}\0"))
     for option in ("labels", "persons"):
         if (given := (options or {}).get(option)) is not None:
@@ -51,12 +54,27 @@ def source_state(
     return digest.hexdigest()
 
 
+def stamp(root: Path, names: Iterable[str]) -> int:
+    """A number that changes with the name, the size or the time of change of any of these files."""
+    digest = hashlib.sha256()
+    for name in names:
+        digest.update(os.fsencode(f"{name}\0{_size_and_time(f'{root}/{name}')}\0"))
+    return int.from_bytes(digest.digest())
+
+
 def _state(file: Path, by_bytes: bool) -> str:
     try:
         if by_bytes and file.is_file():
             with file.open("rb") as stream:
                 return hashlib.file_digest(stream, "sha256").hexdigest()
-        status = file.stat()
+    except OSError:
+        return "absent"
+    return _size_and_time(file)
+
+
+def _size_and_time(file: str | Path) -> str:
+    try:
+        status = os.stat(file)  # noqa: PTH116 (a Path for each image would cost more than the call)
     except OSError:
         return "absent"
     return f"{status.st_size} {status.st_mtime_ns}"

@@ -56,10 +56,14 @@ class Store:
                 "Check that it can be reached and that you may read it, then try again."
             ) from error
 
-    def tar_names(self) -> list[str]:
+    def names(self) -> list[str]:
+        """What the folder holds, without hidden files."""
         paths = self.call("", lambda filesystem, path: filesystem.ls(path, detail=False))
-        names = {path.rpartition("/")[2] for path in paths}
-        return sorted(name for name in names if name.endswith(".tar") and not name.startswith("."))
+        names = {path.rstrip("/").rpartition("/")[2] for path in paths}
+        return sorted(name for name in names if not name.startswith("."))
+
+    def tar_names(self) -> list[str]:
+        return [name for name in self.names() if name.endswith(".tar")]
 
     def sizes(self, names: list[str]) -> list[int]:
         def size(name: str) -> int:

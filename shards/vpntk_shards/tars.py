@@ -1,9 +1,11 @@
-"""Writing samples into tars, block by block."""
+"""Writing samples into tars, block by block, and reading such a block back."""
 
 import hashlib
 import os
+import re
 import tarfile
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from .errors import ShardError
@@ -16,6 +18,18 @@ _SIZE = slice(124, 135)
 _CHECKSUM = slice(148, 154)
 _BLANK_HEADER = tarfile.TarInfo("").tobuf(tarfile.USTAR_FORMAT)
 _BLANK_CHECKSUM = int(_BLANK_HEADER[_CHECKSUM], 8) - sum(_BLANK_HEADER[_SIZE])
+_TYPE = 156
+_PREFIX = 345
+_IMAGE_NAME = re.compile(rb"(\d{9})\.(?:jpg|png)\0")
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    key: str
+    data: bytes
+    label: int
+    # How many images this sample's person has, over all classes and shards. 1 without persons.
+    person_images: int = 1
 
 
 def write_tar(folder: Path, number: int, first_key: int, samples: Iterable[Mapping[str, bytes]]) -> Shard:
@@ -49,6 +63,32 @@ def write_tar(folder: Path, number: int, first_key: int, samples: Iterable[Mappi
         return Shard(name, file.tell(), tuple(blocks))
 
 
+def parse_own_block(data: bytes, class_count: int) -> list[Sample] | None:
+    """The samples of a block that holds what `pack` writes and nothing else, without `tarfile`. Otherwise None."""
+    samples: list[Sample] = []
+    start = 0
+    while name := _IMAGE_NAME.match(data, start):
+        image, start = _contents(data, start)
+        if image is None or not data.startswith(name[1] + b".cls\0", start):
+            return None
+        label, start = _contents(data, start)
+        if label is None or not label.isdigit() or len(label) > len(str(class_count)) or int(label) >= class_count:
+            return None
+        samples.append(Sample(name[1].decode(), image, int(label)))
+    is_whole = start <= len(data) and not data[start:].strip(b"\0")
+    return samples if is_whole and len({sample.key for sample in samples}) == len(samples) else None
+
+
+def _contents(data: bytes, start: int) -> tuple[bytes | None, int]:
+    """The bytes of the member at `start`, if it is a plain file with a short name, and where the next one starts."""
+    first = start + tarfile.BLOCKSIZE
+    header = data[start:first]
+    if first > len(data) or header[_TYPE] != tarfile.REGTYPE[0] or header[_PREFIX] or header[_SIZE].strip(b"01234567"):
+        return None, start
+    size = int(header[_SIZE], 8)
+    return data[first : first + size], first + size + -size % tarfile.BLOCKSIZE
+
+
 def _member(name: str, data: bytes) -> bytes:
     """What `tarfile` writes, in a fraction of the time: two headers cost it as much as decoding a small image."""
     encoded_name = name.encode()
@@ -60,61 +100,3 @@ def _member(name: str, data: bytes) -> bytes:
     header[_SIZE] = size
     header[_CHECKSUM] = b"%06o" % (_BLANK_CHECKSUM + sum(encoded_name) + sum(size))
     return b"".join((header, data, bytes(-len(data) % tarfile.BLOCKSIZE)))
-
-
-class TarWriter:
-    """Writes WebDataset tars into a folder, with one block in memory at a time.
-
-    Keys are running numbers, and headers hold no time or owner, so the same samples give the same bytes.
-    """
-
-    def __init__(self, folder: Path, shard_size: int) -> None:
-        if shard_size < 1:
-            raise ShardError(f"The shard size must be at least 1 image, not {shard_size}.")
-        self.count = 0
-        self._folder = folder
-        self._shard_size = shard_size
-        self._shards: list[Shard] = []
-        self._blocks: list[Block] = []
-        self._offset = 0
-        self._buffer = bytearray()
-        self._buffered = 0
-
-    def add(self, extension: str, data: bytes, label: int) -> None:
-        if self.count and self.count % self._shard_size == 0:
-            self._end_shard()
-        elif self._buffered == BLOCK_SAMPLES or len(self._buffer) >= BLOCK_BYTES:
-            self._end_block()
-        self._add_member(extension, data)
-        self._add_member("cls", b"%d" % label)
-        self._buffered += 1
-        self.count += 1
-
-    def finish(self) -> tuple[Shard, ...]:
-        self._end_shard()
-        return tuple(self._shards)
-
-    @property
-    def _name(self) -> str:
-        return f"shard-{len(self._shards):06d}.tar"
-
-    def _add_member(self, extension: str, data: bytes) -> None:
-        header = tarfile.TarInfo(f"{self.count:09d}.{extension}")
-        header.size = len(data)
-        self._buffer += header.tobuf(tarfile.USTAR_FORMAT)
-        self._buffer += data
-        self._buffer += bytes(-len(data) % tarfile.BLOCKSIZE)
-
-    def _end_block(self) -> None:
-        with (self._folder / self._name).open("ab") as file:
-            file.write(self._buffer)
-        size = len(self._buffer)
-        self._blocks.append(Block(self._offset, size, self._buffered, hashlib.sha256(self._buffer).hexdigest()))
-        self._offset += size
-        self._buffer, self._buffered = bytearray(), 0
-
-    def _end_shard(self) -> None:
-        self._buffer += _END_MARKER
-        self._end_block()
-        self._shards.append(Shard(self._name, self._offset, tuple(self._blocks)))
-        self._blocks, self._offset = [], 0

@@ -5,7 +5,8 @@ from pathlib import Path
 from ..errors import ShardError
 from ..files import Listing, list_folder
 from ..persons import read_persons
-from . import celeba, class_folders, label_table, npz, parquet
+from ..webdatasets import named_tars
+from . import celeba, class_folders, label_table, npz, parquet, tars
 from .base import NothingToPackError, Options, Source
 from .celeba import is_celeba
 from .tasks import is_named_task
@@ -23,6 +24,8 @@ def splits(source: str | Path) -> set[str]:
         return celeba.splits(path)
     if kind == "parquet":
         return set(parquet.files_by_split(listing)) - {parquet.NO_SPLIT}
+    if kind == "tars":
+        return tars.splits(tars.tars_in(listing))
     if kind == "table":
         return label_table.splits(listing, label_table.own_tables(listing, options), options)
     return {split for split, _ in class_folders.places(listing.images).values() if split}
@@ -45,7 +48,7 @@ def open_source(source: str | Path, options: Options) -> Source:
 
 
 def kind_of(folder: Path, options: Options) -> tuple[str, Listing]:
-    """`celeba`, `parquet`, `table` or `folders`, and the folder's listing if that was needed to tell."""
+    """`celeba`, `parquet`, `tars`, `table` or `folders`, and the folder's listing if that was needed to tell."""
     has_columns = options.file_column is not None or options.label_column is not None
     if is_celeba(folder) and options.label_column is None and (options.labels is None or options.task is not None):
         return "celeba", Listing(folder, [], [])
@@ -53,6 +56,9 @@ def kind_of(folder: Path, options: Options) -> tuple[str, Listing]:
     names_a_table = options.labels is not None and options.labels.is_file()
     if not names_a_table and parquet.files_by_split(listing):
         return "parquet", listing
+    # Images beside the tars are the source if a table lists them.
+    if tars.tars_in(listing) and not (listing.images and (options.labels or label_table.own_tables(listing, options))):
+        return "tars", listing
     if options.labels is None:
         return "table" if label_table.own_tables(listing, options) else "folders", listing
     # CelebA's attribute file has no name for its first column.
@@ -64,6 +70,8 @@ def kind_of(folder: Path, options: Options) -> tuple[str, Listing]:
 
 def _open_file(path: Path, options: Options) -> Source:
     suffix = path.suffix.lower()
+    if named := named_tars(path):
+        return tars.read(Path(named[0]), named[1], options)
     if not path.exists():
         raise ShardError(f"The source {path} does not exist. Check its path.")
     if suffix == ".npz":
@@ -71,7 +79,7 @@ def _open_file(path: Path, options: Options) -> Source:
     if suffix == ".parquet":
         return parquet.read_file(path, options)
     raise ShardError(
-        f"The source {path} is not a folder, a .parquet or an .npz file. Give the folder of the images, "
+        f"The source {path} is not a folder, a tar, a .parquet or an .npz file. Give the folder of the images, "
         "and any table with --labels. If this is an archive, unpack it."
     )
 
@@ -80,6 +88,8 @@ def _open_folder(path: Path, options: Options) -> Source:
     kind, listing = kind_of(path, options)
     if kind == "parquet":
         return parquet.read_folder(listing, options)
+    if kind == "tars":
+        return tars.read(path, tars.tars_in(listing), options)
     if kind == "table":
         tables = [options.labels] if options.labels else label_table.own_tables(listing, options)
         return label_table.read(listing, tables, options)

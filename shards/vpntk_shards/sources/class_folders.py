@@ -45,8 +45,6 @@ def _split_folders(paths: list[list[str]]) -> dict[str, str]:
 def read(listing: Listing, options: Options) -> Source:
     root, found = listing.root, places(listing.images)
     if not found:
-        if any(name.endswith(".tar") for name in listing.others):
-            raise ShardError(f"{root} holds tars, not images. Index them instead of packing them.")
         tables = [name for name in listing.others if name.lower().endswith(TABLE_EXTENSIONS)]
         raise ShardError(
             f"{root} has no class folders with images in them. Sort the images into one folder for each class, "
