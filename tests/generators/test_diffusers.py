@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from vpntk_dist.common.errors import UserError
+from vpntk_dist.generators import load_generator
 
 
 def unet(**settings):
@@ -123,3 +124,8 @@ def test_a_pipeline_that_needs_an_input_image(save, load):
 def test_more_steps_than_the_model_has(save, load, draw):
     with pytest.raises(UserError, match="steps=5000"):
         draw(load(save(ddpm()) + "?steps=5000"), [0])
+
+
+def test_a_caption_needs_a_pipeline_that_reads_text(save):
+    with pytest.raises(UserError, match="reads no text"):
+        load_generator(save(ddpm()), torch.device("cpu"), 8, ["cat"], "a {class}")
