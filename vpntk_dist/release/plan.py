@@ -36,7 +36,9 @@ class Plan:
         """The keywords of a call, with the plan's value for each of the options `names`."""
         keywords = dict(given)
         for name in names:
-            planned, own, flag = self.options.get(name), given.get(name), f"--{name.replace('_', '-')}"
+            planned = self.options.get(name)
+            own = given.get(name)
+            flag = f"--{name.replace('_', '-')}"
             if name == "ntk_network" and planned and own is None:
                 raise UserError(f"The plan uses the network {planned!r}. If you trust that code, name it with {flag}.")
             if name == "extractor" and planned == "local" and own is None:
@@ -51,9 +53,10 @@ class Plan:
 def differences(first: Json, second: Json) -> list[str]:
     """The keys at which two descriptions of a recipe differ. An extractor counts by its weights, not by its name."""
 
-    def plain(recipe: Json) -> Json:
+    def comparable(recipe: Json) -> Json:
         extractor = recipe.get("extractor") and {**recipe["extractor"], "name": None}
         return msgspec.json.decode(msgspec.json.encode({**recipe, "extractor": extractor, "reading": None}))
 
-    first, second = plain(first), plain(second)
+    first = comparable(first)
+    second = comparable(second)
     return [key for key in first | second if first.get(key) != second.get(key)]

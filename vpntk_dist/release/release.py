@@ -16,10 +16,15 @@ from vpntk_dist.common.tensors import Tensors, prefixed, read_tensors, under, wr
 from vpntk_dist.privacy.calibration import Guarantee
 from vpntk_dist.privacy.noise import grid_step
 from vpntk_dist.privacy.statement import stated_guarantee, write_statement
+from vpntk_dist.release import older
 from vpntk_dist.release.recipe import COUNT, Recipe, ViewSpec
 
-DESCRIPTION, TENSORS = "release.json", "release.safetensors"
-_PINNED, _SITE = "pinned", "site"
+DESCRIPTION = "release.json"
+TENSORS = "release.safetensors"
+#: The prefixes of stored public weights, and of each site's own sums in a merged release.
+_PINNED = "pinned"
+_SITE = "site"
+_TINY = 1e-30
 PREPROCESSING = "upright by EXIF, central square, RGB in [0, 1], bilinear to size (antialiased when reducing)"
 
 
@@ -30,7 +35,7 @@ class Release:
     classes: tuple[str, ...]
     #: By view: float64 [classes or 1, dim], with each view's scale included.
     sums: Tensors
-    #: Public facts for the description and the statement, such as its `id` and `date`. Format 1 had none.
+    #: Public facts for the description and the statement, such as its `id` and `date`. It may be empty.
     record: Json = field(default_factory=dict)
     #: Public weights, as `VIEW.NAME`.
     pinned: Tensors = field(default_factory=dict)
@@ -73,15 +78,15 @@ class Release:
 
     def mean(self, view: str) -> tuple[Tensor, Tensor]:
         """A view's noisy means [groups, dim], and the deviation of their noise [groups, 1]."""
-        spec, counts = self.recipe.view(view), self._group_counts(view)[:, None]
-        return self.sums[view] / (spec.scale * counts), self.noise(view) / counts
+        counts = self._group_counts(view)[:, None]
+        return self.sums[view] / (self.recipe.view(view).scale * counts), self.noise(view) / counts
 
     def centre(self, view: str) -> Tensor:
         """What later views subtract: a `mean` view in its signal's units, with what is mostly noise shrunk away."""
         mean, noise = self.mean(view)
         overall = self.proportions(view) @ mean
         overall = overall / overall.norm().clamp_min(1)
-        spread = (mean - overall).square().mean(1, keepdim=True).clamp_min(1e-30)
+        spread = (mean - overall).square().mean(1, keepdim=True).clamp_min(_TINY)
         centre = overall + (mean - overall) * (1 - noise.square() / spread).clamp_min(0)
         return centre * (self.recipe.view(view).radius or 1)
 
@@ -92,7 +97,7 @@ class Release:
         for name in SUMMARIES.names():
             if summary := SUMMARIES.load(name)(self):
                 terms[name] = summary
-        return {**terms, "rounds": len(self.recipe.rounds), **describe_recipe(self.recipe), "record": self.record}
+        return {**terms, "rounds": len(self.recipe.rounds), **_whole_recipe(self.recipe), "record": self.record}
 
     def save(self, out: Path) -> None:
         with new_folder(out) as folder:
@@ -105,7 +110,8 @@ class Release:
         folder = Path(folder).expanduser()
         description = read_json(folder / DESCRIPTION, "release")
         recipe, guarantee, classes = parse_description(description, folder)
-        tensors, record = read_tensors(folder / TENSORS), description.get("record", {})
+        tensors = read_tensors(folder / TENSORS)
+        record = description.get("record", {})
 
         def read(stored: Tensors, record: Json, sites: tuple[Release, ...] = ()) -> Release:
             sums = {view.name: _checked(view, stored, len(classes), folder) for view in recipe.views}
@@ -129,6 +135,12 @@ def _checked(view: ViewSpec, tensors: Tensors, classes: int, folder: Path) -> Te
 
 
 def describe_recipe(recipe: Recipe) -> Json:
+    """What a recipe is known by, in a plan or a job's name. One recipe has the same description in every version."""
+    described = _whole_recipe(recipe)
+    return described | {"views": [older.without_implied_options(view) for view in described["views"]]}
+
+
+def _whole_recipe(recipe: Recipe) -> Json:
     """In the files, a view's signal has the key `source`."""
     described = msgspec.to_builtins(recipe)
     views = [{"source" if key == "signal" else key: v for key, v in view.items()} for view in described["views"]]
@@ -136,13 +148,10 @@ def describe_recipe(recipe: Recipe) -> Json:
 
 
 def parse_recipe(description: Json) -> Recipe:
-    """Undo `describe_recipe`. In format 1, a view with a centre was in the second round, and `painter` was `images`."""
-    views = msgspec.convert(description.get("views"), list[Json])
-    preset = description.get("preset")
-    if preset == "images" and not any("round" in view for view in views):
-        preset = "painter"
-    views = [{"round": int(view.get("centre") is not None), **view, "signal": view.get("source")} for view in views]
-    return msgspec.convert(description | {"preset": preset, "views": views}, Recipe)
+    """Undo `describe_recipe`, or read the recipe in a release's description."""
+    description = older.upgraded_recipe(description)
+    views = [view | {"signal": view.get("source")} for view in description["views"]]
+    return msgspec.convert(description | {"views": views}, Recipe)
 
 
 def parse_description(description: Json, where: Path) -> tuple[Recipe, Guarantee, tuple[str, ...]]:

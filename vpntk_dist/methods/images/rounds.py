@@ -1,5 +1,6 @@
 """The five rounds that describe how the classes look. Each spends its share where the ones before it found signal."""
 
+from dataclasses import asdict, dataclass
 from itertools import zip_longest
 
 from vpntk_dist.engine.views import one_sided
@@ -7,23 +8,94 @@ from vpntk_dist.methods.classifier.rounds import classifier_rounds
 from vpntk_dist.privacy.calibration import SENSITIVITY
 from vpntk_dist.release.recipe import Preset, Round, Setup, SignalSpec, ViewSpec
 
-LAYOUT, TRAITS, APPEARANCE = "layout", "traits", "appearance"
-LAYOUT_CENTRE, TRAITS_CENTRE, LAYOUT_OFFSET = "layout_centre", "traits_centre", "layout_offset"
-AMPLITUDES, LAYOUT_OUTER, LAYOUT_MEAN = "layout_amplitudes", "layout_outer", "layout_mean"
-CLASS_MEAN, CLASS_OUTER, SPREAD = "class_mean", "class_outer", "spread"
+# The signals.
+LAYOUT = "layout"
+TRAITS = "traits"
+APPEARANCE = "appearance"
+# The views, in the order of their rounds.
+LAYOUT_CENTRE = "layout_centre"
+TRAITS_CENTRE = "traits_centre"
+LAYOUT_OFFSET = "layout_offset"
+AMPLITUDES = "layout_amplitudes"
+LAYOUT_OUTER = "layout_outer"
+LAYOUT_MEAN = "layout_mean"
+CLASS_MEAN = "class_mean"
+CLASS_OUTER = "class_outer"
+SPREAD = "spread"
+
+#: The classifier's part of what the count leaves. Appearance gets the rest.
+CLASSIFIER_SHARE = 0.7
+#: Traits have a deviation near 1 each, so few images lie further than this from the usual photograph.
+TRAITS_RADIUS = 10
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """How the sums are read. Later rounds depend on it, so a release stores it, as the options of `layout_offset`."""
+
+    #: The least that layouts are taken to lie from their centre, squared.
+    least_square_radius: float
+    #: Over the square root of the noise, this is the number of coefficients that get a covariance.
+    coefficients: float
+    least_coefficients: int
+    #: The same for the directions in which each class gets a covariance of its own.
+    directions: float
+    least_directions: int
+    #: The least that a coefficient is taken to vary, relative to the mean one.
+    least_amplitude: float
+    #: A centre with less energy than this says nothing about symmetry.
+    faint_energy: float
+    #: Mirror-odd coefficients are weighted by the centre's odd energy over its even one, to this power.
+    asymmetry_power: float
+    least_asymmetry: float
+    #: A coefficient's weight is 1 / (1 + (detail_falloff · frequency / side)²).
+    detail_falloff: float
+    #: The weights of brightness and of the two colour axes.
+    axis_weights: tuple[float, ...]
+    #: The usual variance of a trait within a class.
+    trait_variance: float
+    #: The least distance from a class's mean whose logarithm is taken, relative to the usual one.
+    least_distance: float
+    #: A class's variances are at least this part of what noise alone would show…
+    noise_floor: float
+    #: …but that floor takes at most this part of the total variance.
+    highest_floor: float
+    #: The least that a place is taken to vary, relative to the mean place.
+    least_spread: float
+
+
+TUNING = Tuning(
+    least_square_radius=0.04,
+    coefficients=8.0,
+    least_coefficients=16,
+    directions=2.2,
+    least_directions=4,
+    least_amplitude=0.01,
+    faint_energy=0.02,
+    asymmetry_power=0.4,
+    least_asymmetry=0.25,
+    detail_falloff=1.5,
+    axis_weights=(1.0, 0.6, 0.4),
+    trait_variance=0.7,
+    least_distance=0.01,
+    noise_floor=0.1,
+    highest_floor=0.5,
+    least_spread=0.1,
+)
 
 
 def appearance_rounds(setup: Setup, share: float) -> list[list[ViewSpec | SignalSpec]]:
     """Rounds with `share` between them."""
     adjacency = setup.guarantee.adjacency
     gain = SENSITIVITY[adjacency] / one_sided(adjacency)
+    tuning = asdict(TUNING) | {"axis_weights": list(TUNING.axis_weights)}
     return [
         [
             ViewSpec(LAYOUT_CENTRE, "mean", 0.03 * share, LAYOUT, by_class=False),
-            ViewSpec(TRAITS_CENTRE, "mean", 0.06 * share, TRAITS, radius=10),
+            ViewSpec(TRAITS_CENTRE, "mean", 0.06 * share, TRAITS, radius=TRAITS_RADIUS),
         ],
         [
-            ViewSpec(LAYOUT_OFFSET, "layout-offset", 0.03 * share, LAYOUT, by_class=False),
+            ViewSpec(LAYOUT_OFFSET, "layout-offset", 0.03 * share, LAYOUT, by_class=False, options=tuning),
             ViewSpec(AMPLITUDES, "layout-amplitudes", 0.03 * share, LAYOUT, by_class=False, gain=gain),
         ],
         [ViewSpec(LAYOUT_OUTER, "layout-outer", 0.18 * share, LAYOUT, by_class=False, gain=gain)],
@@ -36,15 +108,11 @@ def appearance_rounds(setup: Setup, share: float) -> list[list[ViewSpec | Signal
     ]
 
 
-# The default: a classifier that knows where the classes part, and a model of what each looks like.
-CLASSIFIER_SHARE = 0.7
-
-
 def _rounds(setup: Setup) -> list[Round]:
-    both = zip_longest(
-        appearance_rounds(setup, 1 - CLASSIFIER_SHARE), classifier_rounds(setup, CLASSIFIER_SHARE), fillvalue=()
-    )
-    return [[*appearance, *classifier] for appearance, classifier in both]
+    """Appearance runs beside the classifier's first five rounds."""
+    appearance = appearance_rounds(setup, 1 - CLASSIFIER_SHARE)
+    classifier = classifier_rounds(setup, CLASSIFIER_SHARE)
+    return [[*first, *second] for first, second in zip_longest(appearance, classifier, fillvalue=())]
 
 
 IMAGES = Preset(_rounds, prompt="steered")

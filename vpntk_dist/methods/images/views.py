@@ -12,6 +12,9 @@ from vpntk_dist.methods.images.estimates import DISTANCE_SPREAD, MOST_DIRECTIONS
 from vpntk_dist.release.recipe import Recipe, SignalSpec, ViewSpec
 from vpntk_dist.release.release import Release
 
+#: The most traits that an image has.
+_MOST_TRAITS = 16
+
 
 class Layout(Signal):
     """Where things are in an image, whatever its colour and contrast."""
@@ -45,7 +48,8 @@ class LayoutOffset(Mean):
 
     def adapt(self, earlier: Release) -> None:
         estimates = Estimates(earlier)
-        self.centre, self.radius = estimates.rough_centre.float(), estimates.radius
+        self.centre = estimates.rough_centre.float()
+        self.radius = estimates.radius
 
     def scaled(self, rows: Tensor) -> Tensor:
         assert self.centre is not None
@@ -77,7 +81,8 @@ class LayoutOuter(Outer):
 
     def adapt(self, earlier: Release) -> None:
         estimates = Estimates(earlier)
-        self.centre, self.chosen = estimates.centre[:, estimates.chosen].float(), estimates.chosen
+        self.chosen = estimates.chosen
+        self.centre = estimates.centre[:, self.chosen].float()
 
     def rows(self, signal: Tensor, labels: Tensor) -> Tensor:
         assert self.centre is not None
@@ -98,18 +103,15 @@ class LayoutMean(Mean):
 
     def adapt(self, earlier: Release) -> None:
         estimates = Estimates(earlier)
-        (matrix, factors), self.chosen = estimates.focus, estimates.chosen
-        self.centre, self.matrix = estimates.centre.float(), matrix.float()
-        self.factors = (factors / estimates.focused_radius).float()
+        self.chosen = estimates.chosen
+        self.centre = estimates.centre.float()
+        self.matrix = estimates.focus.matrix.float()
+        self.factors = (estimates.focus.factors / estimates.focused_radius).float()
 
     def scaled(self, rows: Tensor) -> Tensor:
         assert self.centre is not None
         rows = rows - self.centre
         return rows.index_copy(1, self.chosen, rows.index_select(1, self.chosen) @ self.matrix) * self.factors
-
-
-#: The most traits that an image has.
-_TRAITS = 16
 
 
 class ClassCoordinates(View):
@@ -123,22 +125,26 @@ class ClassCoordinates(View):
     projection: Tensor
 
     def __init__(self, spec: ViewSpec, shape: tuple[int, ...], seed: int) -> None:
-        super().__init__(spec, (_TRAITS + 1 + MOST_DIRECTIONS,), seed)
+        super().__init__(spec, (_MOST_TRAITS + 1 + MOST_DIRECTIONS,), seed)
         self.shape = shape
         for name in ("traits", "means", "projection"):
             self.register_buffer(name, None)
 
     def adapt(self, earlier: Release) -> None:
         estimates = Estimates(earlier)
-        self.traits, self.means = estimates.traits.float(), estimates.means.float()
+        self.traits = estimates.traits.float()
+        self.means = estimates.means.float()
         self.projection = (estimates.leading / estimates.scales).float()
-        self.usual_distance, self.radius = estimates.radius, estimates.class_radius
+        self.usual_distance = estimates.radius
+        self.least_distance = estimates.tuning.least_distance
+        self.radius = estimates.class_radius
 
     def rows(self, signal: Tensor, labels: Tensor) -> Tensor:
         traits, layouts = signal.tensor_split([self.traits.shape[1]], 1)
         departures = layouts - self.means[labels]
-        distances = (departures.norm(dim=1, keepdim=True) / self.usual_distance).clamp_min(0.01).log() / DISTANCE_SPREAD
-        rows = torch.cat([traits - self.traits[labels], distances, unit(departures) @ self.projection], 1)
+        distances = (departures.norm(dim=1, keepdim=True) / self.usual_distance).clamp_min(self.least_distance)
+        along_leading = unit(departures) @ self.projection
+        rows = torch.cat([traits - self.traits[labels], distances.log() / DISTANCE_SPREAD, along_leading], 1)
         return F.pad(rows, (0, self.width - rows.shape[1]))
 
     def scaled(self, rows: Tensor) -> Tensor:
@@ -146,7 +152,7 @@ class ClassCoordinates(View):
 
 
 class ClassMean(ClassCoordinates, Mean):
-    pass
+    """The mean of an image's coordinates within its class."""
 
 
 class ClassOuter(ClassCoordinates, Outer):
@@ -168,14 +174,16 @@ class Spread(Mean):
 
     def adapt(self, earlier: Release) -> None:
         estimates = Estimates(earlier)
-        self.means, self.leading = estimates.means.float(), estimates.leading.float()
+        self.means = estimates.means.float()
+        self.leading = estimates.leading.float()
         self.basis = cosine_basis(layout_side(earlier.recipe.size))
 
     def sensitivity(self, adjacency: str) -> float:
         return one_sided(adjacency)
 
     def rows(self, signal: Tensor, labels: Tensor) -> Tensor:
-        departures, side = signal - self.means[labels], len(self.basis)
+        side = len(self.basis)
+        departures = signal - self.means[labels]
         rest = departures - departures @ self.leading @ self.leading.T
         maps = self.basis.T @ rest.unflatten(1, (-1, side, side)) @ self.basis
         return F.adaptive_avg_pool2d(maps.square().sum(1), GRID).sqrt().flatten(1)
