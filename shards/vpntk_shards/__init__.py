@@ -19,7 +19,7 @@ from .report import PackReport
 from .sources import is_celeba, splits
 from .state import source_state
 from .tars import Sample
-from .threads import Team
+from .threads import ALONE, Team
 from .unlabelled import read_images
 from .writing import write_folders, write_manifest, write_shard, write_shards
 
@@ -27,6 +27,7 @@ from .writing import write_folders, write_manifest, write_shard, write_shards
 plan = share_blocks
 
 __all__ = [
+    "ALONE",
     "Block",
     "Hashes",
     "Manifest",

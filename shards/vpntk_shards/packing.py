@@ -255,9 +255,7 @@ def _convert(order: _Order, spool: Spool, done: set[int], team: Team) -> None:
     """Decode, check and hash this rank's share of the images."""
     source, rules = order.source, order.rules
     if not spool.folder.is_dir():
-        raise ShardError(
-            f"Rank {team.rank} cannot see {spool.folder.parent}. Put --out on a shared disk."
-        )
+        raise ShardError(f"Rank {team.rank} cannot see {spool.folder.parent}. Put --out on a shared disk.")
     left = [chunk for chunk in order.chunks if chunk not in done]
     # Taking turns evens out folders of large and of small files. Containers are read in runs, to open fewer of them.
     mine = left[team.rank :: team.size] if source.root else run_of(left, team)

@@ -1,6 +1,7 @@
 """`pack` and `index`, with their private reports as JSON."""
 
 import logging
+import os
 from dataclasses import asdict
 
 import vpntk_shards
@@ -13,14 +14,23 @@ LABEL = "PRIVATE: exact counts and file names. The shards are as private as the 
 
 @command(PackSettings)
 def pack(settings: PackSettings) -> PackResult:
-    """Pack labelled images into private shards. The output appears whole, or not at all."""
-    return _result(vpntk_shards.pack(**settings.keywords()), settings.out)
+    """Pack labelled images into private shards. The output appears whole, or not at all, and a rerun resumes."""
+    return _result(vpntk_shards.pack(**settings.keywords(), team=_team()), settings.out)
 
 
 @command(IndexSettings)
 def index(settings: IndexSettings) -> PackResult:
     """Write a manifest for WebDataset tars that already exist. They are read, and not changed."""
-    return _result(vpntk_shards.index(**settings.keywords()), settings.out)
+    return _result(vpntk_shards.index(**settings.keywords(), team=_team()), settings.out)
+
+
+def _team() -> vpntk_shards.Team:
+    """One process by itself needs no torch, which takes longer to load than a small set to pack."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        return vpntk_shards.ALONE
+    from vpntk_dist.common.ranks import Ranks
+
+    return Ranks.join()
 
 
 def _result(report: vpntk_shards.PackReport, out: object) -> PackResult:

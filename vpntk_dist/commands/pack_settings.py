@@ -8,7 +8,7 @@ from vpntk_dist.commands.options import NEW_FOLDER
 from vpntk_dist.common.options import option
 from vpntk_dist.privacy.options import Ledgered
 
-SOURCE = "class folders, a CelebA root, images with --labels, Parquet, or a MedMNIST .npz"
+SOURCE = "class folders, a CelebA root, images with --labels, Parquet, WebDataset tars, or a MedMNIST .npz"
 
 
 class ImageOptions(Ledgered):
@@ -52,6 +52,7 @@ class PackSettings(PackOptions, Command):
     """Turn labelled images into private shards."""
 
     function = "vpntk_dist.commands.pack:pack"
+    on_all_ranks = True
     source: str | Path = option("SOURCE", SOURCE, kw_only=False, form="argument")
     out: str | Path = option("SHARDS", NEW_FOLDER, kw_only=False)
     test_out: str | Path | None = option("SHARDS", "where --test-fraction goes", default=None)
@@ -84,7 +85,15 @@ class IndexSettings(ImageOptions, Command):
     """Write a manifest for WebDataset tars that already exist."""
 
     function = "vpntk_dist.commands.pack:index"
-    tars: str | Path = option("TARS", "a folder or fsspec URL", kw_only=False, form="argument")
+    on_all_ranks = True
+    tars: str | Path = option(
+        "TARS", "a folder, an fsspec URL, or 'set-{000..099}.tar' in quotes", kw_only=False, form="argument"
+    )
     out: str | Path = option("SHARDS", NEW_FOLDER, kw_only=False)
     classes: Sequence[str] = option("A,B,…", "the class names, in index order")
+    split: str | None = option("train|valid|test", "where the tars' names give splits (default train)", default=None)
+    label_column: str | None = option(
+        "NAME", "the field of KEY.json that holds the label (default: KEY.cls, or else label)", default=None
+    )
+    person_column: str | None = option("NAME", "the field of KEY.json, or the column, of persons", default=None)
     persons: str | Path | None = option("FILE", "a table of files and persons", default=None)

@@ -38,7 +38,7 @@ def find_overlap(train: ShardSet, test: ShardSet) -> Overlap:
 
 def _copies(train: ShardSet) -> Json:
     hashes = shard_hashes(train)
-    sizes = np.array([size for block in train.blocks for size in block.person_images or [1] * block.count])
+    sizes = train.person_images()
     _, pictures = np.unique(hashes.content[hashes.readable], return_inverse=True)
     copies, weights = np.bincount(pictures), np.bincount(pictures, 1 / sizes[hashes.readable])
     return {

@@ -126,12 +126,12 @@ class Chain:
         place = self.place(made)
         state = self.ranks.main(lambda: self.inputs.state(images, options))
         named = {"source": absolute(images), **options.decisive(), STATE: state}
-        self.step(made, named, lambda: self.ranks.main(lambda: _pack(images, place, **options.keywords(), **more)))
+        self.step(made, named, lambda: _pack(self.ranks, images, place, **options.keywords(), **more))
         return place
 
 
-def _pack(source: str | Path, out: Path, **options: Any) -> None:
+def _pack(ranks: Ranks, source: str | Path, out: Path, **options: Any) -> None:
     report = pack(source, out, **options)
-    write_json(Path(f"{out}-report.json"), "pack report", report)
+    ranks.main(lambda: write_json(Path(f"{out}-report.json"), "pack report", report))
     if any(report[key] for key in ("unreadable", "skipped", "duplicates")):
         logger.info("Private: %s-report.json names the files.", out)
