@@ -7,6 +7,7 @@ from vpntk_dist.commands import Command, Result
 from vpntk_dist.commands.options import MAX_SIZE, NEW_FOLDER, Cached, Computing, Seeded
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.options import option
+from vpntk_dist.common.registry import PRESETS
 from vpntk_dist.privacy.calibration import SENSITIVITY, UNITS, Guarantee
 from vpntk_dist.privacy.options import Budgeted
 from vpntk_dist.release.plan import Plan
@@ -17,7 +18,7 @@ class ReleaseOptions(Seeded):
 
     epsilon: float = option("E", "the privacy cost of this release")
     delta: float = option("D", "the chance that the bound of ε may fail", default=1e-5)
-    preset: str = option("NAME", "images, features, painter, paper, dp-ntk, dp-merf, dp-hp or pearl", default="images")
+    preset: str = option("NAME", ", ".join(PRESETS.entries), default="images")
     size: int | None = option(
         "PX",
         "the images' side (default: 256 for paper, 112 for features, otherwise 64)",

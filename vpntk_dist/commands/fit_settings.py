@@ -6,6 +6,7 @@ from vpntk_dist.commands import Command, Result
 from vpntk_dist.commands.options import NEW_FOLDER, Cached, Computing, Generating, Seeded
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.options import option
+from vpntk_dist.common.registry import PROMPTS
 
 
 class FitOptions(Cached, Computing, Generating, Seeded):
@@ -28,9 +29,7 @@ class FitOptions(Cached, Computing, Generating, Seeded):
     caption: str | None = option(
         "TEXT", "what a text-to-image generator is asked for (default: 'a photo of {class}')", default=None
     )
-    prompt: str | None = option(
-        "NAME", "latent, to prompt a differentiable generator (default: the preset's own)", default=None
-    )
+    prompt: str | None = option("NAME", f"{', '.join(PROMPTS.entries)} (default: the preset's own)", default=None)
     bank: int | None = option("N", "images drawn from the generator for each class", default=None, low=2, high=2**20)
     batch_size: int | None = option("N", "synthetic samples in a step, over all ranks", default=None, low=1, high=2**24)
     micro_batch: int | None = option("N", "the most samples that a rank holds at once", default=None, low=1, free=True)

@@ -8,6 +8,7 @@ from vpntk_dist.common.storage import Json, new_folder, read_json, write_json
 from vpntk_dist.common.tensors import read_tensors, write_tensors
 from vpntk_dist.engine.prompts import Prompt, load_prompt
 from vpntk_dist.privacy.statement import write_statement
+from vpntk_dist.release.older import upgraded_model
 from vpntk_dist.release.release import parse_description
 
 DESCRIPTION, TENSORS = "model.json", "model.safetensors"
@@ -45,4 +46,4 @@ class Model:
 def read_description(folder: Path) -> Json:
     description = read_json(folder / DESCRIPTION, "model", _KEYS)
     parse_description(description["release"], folder)
-    return description
+    return upgraded_model(description)
