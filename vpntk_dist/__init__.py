@@ -6,15 +6,14 @@ Functions are imported on first use, so importing this package does not load tor
 """
 
 import pkgutil
-import sys
 from typing import TYPE_CHECKING, Any
 
 from vpntk_dist import methods as methods
+from vpntk_dist import moved
 from vpntk_dist.commands import COMMANDS
 from vpntk_dist.common.errors import UserError as UserError
-from vpntk_dist.common.moved import Redirect
 
-sys.meta_path.insert(0, Redirect())
+moved.install()
 
 if TYPE_CHECKING:
     from vpntk_dist.commands.bench.bench import bench as bench

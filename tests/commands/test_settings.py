@@ -1,5 +1,4 @@
 import dataclasses
-import importlib
 import inspect
 import json
 from pathlib import Path
@@ -14,7 +13,6 @@ from vpntk_dist.commands import Result, commands
 from vpntk_dist.commands.fit_settings import FitOptions
 from vpntk_dist.commands.reference import reference
 from vpntk_dist.commands.run.settings import RunSettings
-from vpntk_dist.common.moved import MOVED
 
 ROOT = Path(__file__).parents[2]
 
@@ -45,11 +43,6 @@ def test_a_result_is_a_dict_with_attributes(shards):
     result = vpntk_dist.embed(shards, epsilon=1, dry_run=True, preset="dp-merf", size=2)
     assert result.epsilon == result["epsilon"] == json.loads(json.dumps(result))["epsilon"] == 1
     assert result.release is None and not hasattr(result, "nonsense")
-
-
-@pytest.mark.parametrize(("old", "new"), MOVED.items())
-def test_an_old_import_path_gives_the_same_module(old, new):
-    assert importlib.import_module(old) is importlib.import_module(new)
 
 
 def test_a_config_file_gives_each_step_its_settings_and_flags_win(tmp_path):

@@ -17,7 +17,7 @@ S = TypeVar("S", bound="Command")
 R = TypeVar("R", bound="Result")
 
 #: Each command's settings class. The first seven are in the order in which a new user meets them.
-COMMANDS = Registry("The command")
+COMMANDS = Registry("The command", is_open=False)
 COMMANDS.add(
     {
         "demo": "vpntk_dist.commands.run.settings:DemoSettings",

@@ -6,6 +6,7 @@ import inspect
 import json
 import logging
 import os
+import pkgutil
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -16,41 +17,57 @@ from typing import Any, NoReturn, get_args
 
 from tabulate import tabulate
 
-import vpntk_dist
 from vpntk_dist.commands import Command, commands
-from vpntk_dist.common.errors import SharedError
+from vpntk_dist.common.errors import SharedError, UserError
 from vpntk_dist.common.options import Setting
+
+# Exit statuses, besides 0.
+_FAILED_CHECK = 1
+_MISTAKE = 2
+_INTERRUPTED = 130
+#: A longer list is cut short in a terminal.
+_LONGEST_LIST = 12
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = vars(make_parser().parse_args(argv))
-    command, as_json = options.pop("command"), options.pop("json", False)
+    settings = commands()[options.pop("command")]
+    as_json = options.pop("json", False)
     is_main = int(os.environ.get("RANK", 0)) == 0
-    if not is_main and not commands()[command].on_all_ranks:
+    if not is_main and not settings.on_all_ranks:
         return 0
+    from vpntk_shards import ShardError  # Here, so that --help does not wait for it.
+
     try:
         with _messages_on_stderr(is_main):
-            result = getattr(vpntk_dist, command)(**options)
-    except (vpntk_dist.UserError, vpntk_dist.ShardError, OSError) as error:
-        if is_main or not isinstance(error, SharedError):
-            advice = " Check the path, its permissions and the free space." if isinstance(error, OSError) else ""
-            print(f"vpntk: {error}{'.' * bool(advice)}{advice}", file=sys.stderr, flush=True)
-        if isinstance(error, SharedError):
-            _leave_ranks()
-        return 2
+            result = pkgutil.resolve_name(settings.function)(**options)
+    except (UserError, ShardError, OSError) as error:
+        _report(error, is_main)
+        return _MISTAKE
     except KeyboardInterrupt:
-        return 130
+        return _INTERRUPTED
     if is_main:
         with suppress(BrokenPipeError):
             print(json.dumps(result) if as_json else as_text(result), flush=True)
     _leave_ranks()
-    return int(result.get("passed") is False)
+    return _FAILED_CHECK if result.get("passed") is False else 0
+
+
+def _report(error: Exception, is_main: bool) -> None:
+    """An error that all ranks share is printed once."""
+    is_shared = isinstance(error, SharedError)
+    if is_main or not is_shared:
+        advice = ". Check the path, its permissions and the free space." if isinstance(error, OSError) else ""
+        print(f"vpntk: {error}{advice}", file=sys.stderr, flush=True)
+    if is_shared:
+        _leave_ranks()
 
 
 @contextmanager
 def _messages_on_stderr(is_main: bool) -> Iterator[None]:
     """Libraries print too, some from C. Only the result may reach stdout."""
-    logger, handler = logging.getLogger("vpntk"), logging.StreamHandler()
+    logger = logging.getLogger("vpntk")
+    handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("vpntk: %(message)s"))
     logger.addHandler(handler)
     logger.setLevel(logging.INFO if is_main else logging.ERROR)
@@ -75,7 +92,7 @@ def _leave_ranks() -> None:
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message}. See {self.prog} --help.\n")
+        self.exit(_MISTAKE, f"{self.prog}: {message}. See {self.prog} --help.\n")
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -111,23 +128,23 @@ def default_text(setting: Setting) -> str:
     value = setting.default
     if value is MISSING or value is None or value is False:
         return ""
-    return (
-        ",".join(map(str, value))
-        if isinstance(value, tuple)
-        else f"{value:g}"
-        if isinstance(value, float)
-        else str(value)
-    )
+    if isinstance(value, tuple):
+        return ",".join(map(str, value))
+    return f"{value:g}" if isinstance(value, float) else str(value)
 
 
 def _add(parser: argparse.ArgumentParser, setting: Setting) -> None:
-    about, kind, default = setting.option, setting.kinds[0], default_text(setting)
+    about = setting.option
+    kind = setting.kinds[0]
+    default = default_text(setting)
     text = f"{about.text} (default {default})" if default else about.text
     common: dict[str, Any] = {"help": text.replace("%", "%%")}
     if kind is bool:
         parser.add_argument(setting.flag, action="store_true", **common)
     elif about.form == "argument":
-        count: Any = "+" if get_args(kind) else None if setting.default is MISSING else "?"
+        count: Any = None if setting.default is MISSING else "?"
+        if get_args(kind):
+            count = "+"
         parser.add_argument(setting.name, metavar=about.metavar, nargs=count, **common)
     else:
         read = _list_of(get_args(kind)[0]) if get_args(kind) else kind
@@ -143,9 +160,6 @@ def _list_of(kind: Any) -> Callable[[str], list[Any]]:
         return [read(item.strip()) for item in next(csv.reader([text], skipinitialspace=True), [])]
 
     return values
-
-
-_LONGEST_LIST = 12
 
 
 def as_text(result: dict[str, Any]) -> str:
@@ -169,17 +183,18 @@ def _lines(mapping: dict[str, Any], indent: str) -> Iterator[str]:
 
 def _cells(row: dict[str, Any]) -> dict[str, str]:
     """A table's row, with the entries of a nested object as columns of their own."""
-    pairs = (
-        pair for key, value in row.items() for pair in (value if isinstance(value, dict) else {key: value}).items()
-    )
-    return {key: _shown(value) for key, value in pairs}
+    cells: dict[str, Any] = {}
+    for key, value in row.items():
+        cells |= value if isinstance(value, dict) else {key: value}
+    return {key: _shown(value) for key, value in cells.items()}
 
 
 def _shown(value: object) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if 1e4 <= abs(value) < 1e12 else f"{value:.4g}"
     if isinstance(value, list | tuple):
-        more = f", and {len(value) - _LONGEST_LIST} more (see --json)" * (len(value) > _LONGEST_LIST)
+        left_out = len(value) - _LONGEST_LIST
+        more = f", and {left_out} more (see --json)" if left_out > 0 else ""
         return ", ".join(f"[{_shown(v)}]" if isinstance(v, list) else _shown(v) for v in value[:_LONGEST_LIST]) + more
     # Class and file names are the user's text, and may hold a terminal's control codes.
     text = "" if value is None else str(value)
