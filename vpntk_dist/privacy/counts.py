@@ -55,7 +55,7 @@ def release_counts(
     weights = np.full(test.manifest.count, _SHRINK)
     ledger = counts_ledger(test, guarantee)
     if guarantee.unit == "person":
-        weights /= [size for block in test.blocks for size in block.person_images]
+        weights /= test.person_images()
     exact = np.zeros((len(judged), classes, classes))
     for table, (truths, labels) in zip(exact, judged, strict=True):
         counted = (truths >= 0) & (labels >= 0)
