@@ -173,7 +173,7 @@ def test_the_published_recipe_gives_our_features_without_vpntk(library, vpntk, s
 
 
 def test_a_long_set_is_written_a_stretch_at_a_time(vpntk, release_of, tmp_path, monkeypatch):
-    monkeypatch.setattr(sampling, "_STRETCH", 100)
+    monkeypatch.setattr(sampling, "STRETCH", 100)
     spread, counts = sampling.spread_labels, []
     monkeypatch.setattr(
         sampling, "spread_labels", lambda p, count, *key: counts.append(count) or spread(p, count, *key)

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -6,6 +7,8 @@ import torch
 
 from support import PRESETS, SMALL, exact_sums, make_shards, weights_of
 from vpntk_dist import UserError, embed, evaluate, fit, sample
+from vpntk_dist.engine.presets import load_preset
+from vpntk_dist.engine.prompts import load_prompt
 from vpntk_dist.engine.training import Trainer
 from vpntk_dist.evaluation.image_sets import load_pixels
 from vpntk_dist.generators import DifferentiableGenerator
@@ -74,6 +77,47 @@ def test_an_interrupted_fit_ends_like_an_unbroken_one(preset, release_of, tmp_pa
     fit(release_of(preset), tmp_path / "resumed", **options)
     assert taken == [0, 1, 2, 3, 2, 3, 4, 5] and sorted(p.name for p in tmp_path.iterdir()) == ["resumed", "unbroken"]
     assert torch.allclose(weights_of(tmp_path / "resumed"), weights_of(tmp_path / "unbroken"), atol=1e-6)
+
+
+@pytest.mark.parametrize("preset", ["paper", "pearl"])
+def test_a_finished_fit_goes_on_as_if_it_had_not_stopped(preset, release_of, tmp_path, monkeypatch):
+    kind = load_prompt(load_preset(preset).prompt)
+    monkeypatch.setattr(kind, "defaults", replace(kind.defaults, decay=False))
+    for name, steps in [("short", 2), ("unbroken", 5)]:
+        fit(release_of(preset), tmp_path / name, steps=steps, seed=3, **QUICK)
+    result = fit(release_of(preset), tmp_path / "longer", steps=5, resume=tmp_path / "short")
+    assert result.steps == 5 and not torch.equal(weights_of(tmp_path / "longer"), weights_of(tmp_path / "short"))
+    assert torch.allclose(weights_of(tmp_path / "longer"), weights_of(tmp_path / "unbroken"), atol=1e-6)
+
+
+@pytest.mark.parametrize("preset", ["images", "features"])
+def test_a_model_without_its_optimiser_goes_on_too(preset, release_of, tmp_path):
+    first = fit(release_of(preset), tmp_path / "short", steps=1, **QUICK)
+    (tmp_path / "short/training.safetensors").unlink()
+    fit(release_of(preset), tmp_path / "longer", steps=2, resume=tmp_path / "short")
+    assert json.loads((tmp_path / "longer/model.json").read_text())["losses"][:-1] == [first.loss]
+    assert not torch.equal(weights_of(tmp_path / "longer"), weights_of(tmp_path / "short"))
+
+
+def test_going_on_refuses_what_does_not_belong_to_the_model(release_of, tmp_path):
+    model = tmp_path / "model"
+    fit(release_of("pearl"), model, steps=2, **QUICK)
+    for preset, out, options, message in [
+        ("paper", "other", {"steps": 3}, "another release"),
+        ("pearl", "other", {"steps": 2}, "has taken 2 steps"),
+        ("pearl", "other", {"steps": 3, "seed": 1}, "another --seed"),
+        ("pearl", "model", {"steps": 3}, "give a new --out"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            fit(release_of(preset), tmp_path / out, resume=model, **options)
+
+
+def test_a_fit_leaves_tf32_as_it_was(release_of, tmp_path, monkeypatch):
+    cudnn, step, seen = torch.backends.cudnn, Trainer.step, []
+    monkeypatch.setattr(Trainer, "step", lambda *given: seen.append(cudnn.allow_tf32) or step(*given))
+    with cudnn.flags(enabled=True, allow_tf32=False):
+        fit(release_of("pearl"), tmp_path / "model", steps=1, **QUICK)
+    assert seen == [False]
 
 
 def test_fit_and_sample_repeat_for_a_seed(release_of, tmp_path):

@@ -3,13 +3,13 @@
 from pathlib import Path
 
 from vpntk_dist.commands import Command, Result
-from vpntk_dist.commands.options import NEW_FOLDER, Cached, Computing, Generating, Seeded
+from vpntk_dist.commands.options import NEW_FOLDER, Cached, Generating, Profiled, Reopening, Seeded, Watched
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.options import option
 from vpntk_dist.common.registry import PROMPTS
 
 
-class FitOptions(Cached, Computing, Generating, Seeded):
+class FitOptions(Cached, Reopening, Generating, Seeded, Watched):
     """A setting that is None takes the prompt's own default."""
 
     steps: int | None = option(
@@ -41,9 +41,6 @@ class FitOptions(Cached, Computing, Generating, Seeded):
     extractor: str | None = option(
         "DIR", "the release's extractor, where it cannot be found by name", default=None, may_be_path=True
     )
-    ntk_network: str | None = option(
-        "MODULE:FACTORY", "the release's own network, if embed ran on another machine", default=None, free=True
-    )
 
     def check(self) -> None:
         if self.caption is not None and not (self.generator or "").startswith("diffusers:"):
@@ -52,13 +49,16 @@ class FitOptions(Cached, Computing, Generating, Seeded):
             raise UserError("--deepspeed-config needs --engine deepspeed.")
 
 
-class FitSettings(FitOptions, Command):
+class FitSettings(FitOptions, Profiled, Command):
     """Train a prompt on a release."""
 
     function = "vpntk_dist.commands.fit:fit"
     on_all_ranks = True
     release: str | Path = option("RELEASE", "what embed wrote", kw_only=False, form="argument")
     out: str | Path = option("MODEL", NEW_FOLDER, kw_only=False)
+    resume: str | Path | None = option(
+        "MODEL", "go on from this finished model, with its settings, until there are --steps in all", default=None
+    )
 
 
 class FitResult(Result):
@@ -68,3 +68,6 @@ class FitResult(Result):
     output: str
     steps: int
     loss: float | None
+    #: With `--profile`: rank 0's time by phase, and the trace's path.
+    seconds: dict[str, float] | None
+    trace: str | None

@@ -35,6 +35,31 @@ class Computing(Options):
     )
 
 
+class Reopening(Computing):
+    """For a command that computes a release's views again."""
+
+    ntk_network: str | None = option(
+        "MODULE:FACTORY", "the release's own network, if embed ran on another machine", default=None, free=True
+    )
+
+
+class Watched(Options):
+    tensorboard: str | Path | None = option(
+        "DIR", "write curves and grids of samples there, for TensorBoard", default=None, free=True
+    )
+
+
+class Profiled(Options):
+    """Not for `run`, whose public folder may hold no timing."""
+
+    profile: bool = option(
+        "", "split the time by phase in the result, and write a trace beside --out", default=False, free=True
+    )
+
+    def trace(self, out: str | Path) -> Path | None:
+        return Path(f"{Path(out).resolve()}.trace.json") if self.profile else None
+
+
 class Generating(Options):
     generator: str | None = option(
         "NAME", "procedural, folder:PATH, icgan:PATH, diffusers:NAME or module:factory", default=None, may_be_path=True

@@ -1,45 +1,66 @@
 """`sample`: from a trained prompt to a synthetic set."""
 
+from functools import partial
 from pathlib import Path
 
-import torch
-
 from vpntk_dist.commands import command
-from vpntk_dist.commands.sample_settings import SampleResult, SampleSettings
+from vpntk_dist.commands.fit import reopen
+from vpntk_dist.commands.sample_settings import SampleOptions, SampleResult, SampleSettings
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.ranks import Ranks
-from vpntk_dist.common.storage import require_new
+from vpntk_dist.common.storage import digest, require_new
 from vpntk_dist.engine.model import Model
-from vpntk_dist.engine.prompts import FeaturePrompt
-from vpntk_dist.engine.sampling import generate, require_room_for, write_samples
+from vpntk_dist.engine.prompts import Context, load_prompt
+from vpntk_dist.engine.sampling import Draft, Sampler, write_set
+from vpntk_dist.engine.set_formats import set_format
+from vpntk_dist.generators import nearness
 
 
 @command(SampleSettings)
 def sample(settings: SampleSettings) -> SampleResult:
     """Write synthetic samples, with the classes in their noisy proportions. It spends no privacy.
 
-    With the same seed they repeat, on any number of ranks. Only a latent prompt needs its generator again.
+    With the same seed they repeat, on any number of ranks. The same call resumes an interrupted one.
     """
-    ranks, out, count, seed, format = Ranks.join(), Path(settings.out), settings.count, settings.seed, settings.format
+    ranks = Ranks.join()
+    out = Path(settings.out)
     ranks.main(lambda: require_new(out))
-    source = ranks.each(lambda: Model.load(settings.model))
-    prompt = source.prompt.to(ranks.device)
-    if isinstance(prompt, FeaturePrompt) and format == "folders":
+    model = ranks.each(lambda: Model.load(settings.model))
+    ranks.each(lambda: check_sample(settings, model.description["prompt"]))
+    bank = model.prompt.bank_images()
+    measures = {} if bank is None else {"bank_nearness": partial(nearness, bank=bank.cpu())}
+    form = set_format(model, settings.format, settings.count, settings.effort, **measures)
+    with ranks.monitor(out, settings.tensorboard, settings.trace(out)) as monitor:
+        sampler = _sampler(model, settings, ranks)
+        chosen = [settings.count, settings.seed, settings.format, settings.effort]
+        borrowed = [settings.generator, settings.autoencoder]
+        # Another kind of device draws other noise from a seed.
+        key = digest([model.description, chosen, borrowed, ranks.device.type, sampler.block_size])
+        ranks.agree([model.description, chosen, sampler.block_size])
+        write_set(sampler, form, Draft(out, ranks.broadcast(key)), ranks)
+    found = ranks.main(lambda: {name: form.origin[name] for name in measures}) | monitor.findings
+    return SampleResult(synthetic=str(out), output=model.prompt.output, count=settings.count, **found)
+
+
+def check_sample(options: SampleOptions, prompt: str) -> None:
+    """Refuse the options that the prompt of that name has no use for."""
+    kind = load_prompt(prompt)
+    if kind.output == "features" and options.format == "folders":
         raise UserError("This model yields feature vectors, which have no class folders. Leave --format out.")
+    if options.effort != 1 and not kind.has_effort:
+        raise UserError(
+            f"The prompt {prompt!r} draws each sample in one pass, so --effort would change nothing. Leave it out."
+        )
+
+
+def _sampler(model: Model, settings: SampleSettings, ranks: Ranks) -> Sampler:
+    prompt = model.prompt.to(ranks.device)
     ranks.each(lambda: prompt.attach(settings.generator, ranks.device))
     if autoencoder := settings.autoencoder:
         ranks.each(lambda: prompt.use_autoencoder(autoencoder, ranks.device))
-    ranks.agree([source.description, count, seed])
-    ranks.main(lambda: require_room_for(source, out, count))
-    chunks = generate(prompt, torch.tensor(source.description["proportions"], dtype=torch.float64), count, seed, ranks)
-
-    def write() -> None:
-        try:
-            if ranks.is_main:
-                write_samples(source, chunks, count, out, format)
-        finally:  # Every rank takes part in every turn, also when rank 0 cannot write.
-            for _ in chunks if ranks.size > 1 else ():
-                pass
-
-    ranks.each(write)
-    return SampleResult(synthetic=str(out), output=prompt.output, count=count)
+    if prompt.needs_release:
+        release = ranks.each(lambda: model.read_release(Path(settings.model)))
+        feature_map = reopen(release, settings, settings.extractor, ranks)
+        ranks.each(lambda: prompt.prepare(Context(release, feature_map, model.settings, ranks, settings.generator)))
+    proportions = model.description["proportions"]
+    return Sampler(prompt, proportions, settings.count, settings.seed, settings.effort, ranks.device)

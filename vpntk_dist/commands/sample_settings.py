@@ -3,21 +3,33 @@
 from pathlib import Path
 
 from vpntk_dist.commands import Command, Result
-from vpntk_dist.commands.options import NEW_FOLDER, Generating, Seeded
+from vpntk_dist.commands.options import NEW_FOLDER, Generating, Profiled, Reopening, Seeded, Watched
 from vpntk_dist.common.options import option
 
 MAX_COUNT = 10**8
+LEAST_EFFORT = 0.01
+MOST_EFFORT = 100
 
 
-class SampleOptions(Generating, Seeded):
+class SampleOptions(Reopening, Generating, Seeded, Watched):
     count: int = option("N", "how many synthetic samples", low=1, high=MAX_COUNT)
     format: str = option("", "how images are written", default="shards", choices=("shards", "folders"))
+    effort: float = option(
+        "FLOAT",
+        "for a prompt that trains each sample: 2 takes twice the time, for better samples",
+        default=1.0,
+        low=LEAST_EFFORT,
+        high=MOST_EFFORT,
+    )
+    extractor: str | None = option(
+        "DIR", "the release's extractor, where it cannot be found by name", default=None, may_be_path=True, free=True
+    )
     autoencoder: str | None = option(
         "NAME", "for --prompt blend: blend in the latents of this public AutoencoderKL", default=None, may_be_path=True
     )
 
 
-class SampleSettings(SampleOptions, Command):
+class SampleSettings(SampleOptions, Profiled, Command):
     """Write a synthetic set."""
 
     function = "vpntk_dist.commands.sample:sample"
@@ -31,3 +43,8 @@ class SampleResult(Result):
     #: `images` or `features`.
     output: str
     count: int
+    #: For a model with a bank of public images: how near the first samples are to them.
+    bank_nearness: dict[str, float | None] | None
+    #: With `--profile`: rank 0's time by phase, and the trace's path.
+    seconds: dict[str, float] | None
+    trace: str | None

@@ -138,9 +138,6 @@ class Progress:
             profile.advance(has_more=not is_last)
         self._is_warm = True
 
-    def set_postfix(self, **figures: object) -> None:
-        """Until `fit` gives its loss to `update`."""
-
     def _rate_if_due(self, report: str, every: float) -> float | None:
         """Units a second since the last such report, if that was long enough ago."""
         now = time.monotonic()

@@ -2,10 +2,15 @@
 
 import hashlib
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
 from torch import Tensor
+
+#: `noise_rows` seeds a generator for each run of this many rows.
+NOISE_RUN = 64
 
 
 def _stream(key: tuple[object, ...], length: int) -> bytes:
@@ -26,3 +31,35 @@ def normal(shape: tuple[int, ...], *key: object) -> Tensor:
 def derive(*key: object) -> int:
     """A seed for one of torch's generators, for draws that need to repeat only on one installation."""
     return int.from_bytes(_stream(key, 7), "little")
+
+
+def noise_rows(rows: range, width: int, device: torch.device, *key: object) -> Tensor:
+    """Those rows of an endless standard normal matrix that is named by `key`, whichever rank asks for them."""
+    runs = range(rows.start // NOISE_RUN, -(-rows.stop // NOISE_RUN))
+    generators = (torch.Generator(device).manual_seed(derive(*key, run)) for run in runs)
+    noise = torch.cat([torch.randn(NOISE_RUN, width, device=device, generator=own) for own in generators])
+    return noise[rows.start % NOISE_RUN :][: len(rows)]
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Within this, torch's global generators for the CPU and the device start from `seed`."""
+    cards = [device] if device.type == "cuda" else []
+    with torch.random.fork_rng(cards):
+        torch.default_generator.manual_seed(seed)
+        if cards:
+            torch.cuda.manual_seed(seed)
+        yield
+
+
+@contextmanager
+def repeatable() -> Iterator[None]:
+    """Within this, cuDNN takes algorithms that repeat. Its own `flags` would also switch TF32 on."""
+    cudnn = torch.backends.cudnn
+    before = (cudnn.benchmark, cudnn.deterministic)
+    cudnn.benchmark = False
+    cudnn.deterministic = True
+    try:
+        yield
+    finally:
+        cudnn.benchmark, cudnn.deterministic = before

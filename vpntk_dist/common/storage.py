@@ -65,13 +65,27 @@ def _sha256(path: Path) -> str:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
+def sync(path: Path) -> None:
+    """Wait until a file, or a folder's list of names, is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 def require_new(out: Path) -> None:
     """Refuse an output that exists (an empty folder will do) or that cannot be made."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} already exists, and nothing is ever overwritten. Use it as it is, or give a new --out.")
-    parent = next(folder for folder in out.resolve().parents if folder.exists())
-    if not parent.is_dir() or not os.access(parent, os.W_OK):
-        raise UserError(f"{out} cannot be made, because {parent} is not a writable folder. Choose another --out.")
+    require_writable(out.resolve().parent, f"{out} cannot be made", "--out")
+
+
+def require_writable(folder: Path, failure: str = "Nothing can be written", flag: str = "folder") -> None:
+    """Refuse a folder that cannot be written to, or made."""
+    nearest = next(path for path in (folder.resolve(), *folder.resolve().parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise UserError(f"{failure}, because {nearest} is not a writable folder. Choose another {flag}.")
 
 
 @contextmanager

@@ -11,7 +11,8 @@ from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.tensors import Tensors, under
 from vpntk_dist.engine.prompts import Settings
 
-ADAM_BETAS, ADAM_EPS = (0.9, 0.99), 1e-12
+ADAM_BETAS = (0.9, 0.99)
+ADAM_EPS = 1e-12
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
@@ -31,7 +32,7 @@ class Engine(Protocol):
         """Whole fp32 tensors on every rank: `weight.NAME`, and for Adam `exp_avg.NAME` and `exp_avg_sq.NAME`."""
 
     def restore(self, state: Tensors, steps: int) -> None:
-        """Go on from any engine's `state` after that many steps."""
+        """Go on from any engine's `state` after that many steps. Without moments, Adam starts afresh."""
 
 
 def make_optimizer(prompt: nn.Module, settings: Settings) -> torch.optim.Optimizer:
@@ -44,9 +45,11 @@ class DdpEngine:
     def __init__(self, prompt: nn.Module, settings: Settings, ranks: Ranks) -> None:
         self.prompt = prompt
         self.optimizer = make_optimizer(prompt, settings)
-        with warnings.catch_warnings():  # Its successor does not exist in torch 2.11.
-            warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated", FutureWarning)
-            self.ddp = nn.parallel.DistributedDataParallel(prompt, broadcast_buffers=False) if ranks.size > 1 else None
+        self.ddp = None
+        if ranks.has_group:
+            with warnings.catch_warnings():  # Its successor does not exist in torch 2.11.
+                warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated", FutureWarning)
+                self.ddp = nn.parallel.DistributedDataParallel(prompt, broadcast_buffers=False)
 
     def micro_batch(self, last: bool) -> AbstractContextManager[object]:
         return nullcontext() if last or self.ddp is None else self.ddp.no_sync()

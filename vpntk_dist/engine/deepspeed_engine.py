@@ -52,7 +52,9 @@ class DeepSpeedEngine:
     def __init__(self, prompt: nn.Module, settings: Settings, ranks: Ranks, config: str | Path | None) -> None:
         options = ranks.each(lambda: read_config(config))
         deepspeed = _started(ranks)
-        self.prompt, self.device, self.access = prompt, ranks.device, deepspeed.utils
+        self.prompt = prompt
+        self.device = ranks.device
+        self.access = deepspeed.utils
         self.optimizer = make_optimizer(prompt, settings)
         self.moments = MOMENTS if settings.optimizer == "adam" else ()
         weights = {name: weight.detach().clone() for name, weight in prompt.named_parameters()}
@@ -95,14 +97,15 @@ class DeepSpeedEngine:
         with self.micro_batch(last=True):  # The optimiser makes its state in its first step.
             self.engine.backward(sum(weight.sum() for weight in self.prompt.parameters()) * 0)
         self.step(0.0)
+        has_moments = any(name.startswith(MOMENTS) for name in state)
         for name, weight in self.prompt.named_parameters():
             self.access.safe_set_full_fp32_param(weight, state[f"weight.{name}"].to(self.device))
             weight.data.copy_(state[f"weight.{name}"])
-            for key in self.moments:
+            for key in self.moments if has_moments else ():
                 self.access.safe_set_full_optimizer_state(weight, state[f"{key}.{name}"].to(self.device), key)
         for moments in self.optimizer.state.values():
             if "step" in moments:
-                moments["step"].fill_(steps)
+                moments["step"].fill_(steps if has_moments else 0)
 
 
 def _started(ranks: Ranks) -> Any:

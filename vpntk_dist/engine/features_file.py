@@ -1,20 +1,26 @@
 """A synthetic set of feature vectors, and how to take a real image into their space."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from vpntk_dist.common.errors import UserError
-from vpntk_dist.common.storage import Json, read_json, write_bytes, write_json
+from vpntk_dist.common.storage import Json, read_json, sync, write_bytes, write_json
 from vpntk_dist.common.tensors import read_tensors
 from vpntk_dist.engine.extractors import Extractor, TimmExtractor
 from vpntk_dist.release.release import parse_description
 
-DESCRIPTION, TENSORS = "features.json", "features.safetensors"
+DESCRIPTION = "features.json"
+TENSORS = "features.safetensors"
+LABEL_BYTES = 8
+NUMBER_BYTES = 4
+#: A safetensors file starts with the length of its header, which is padded to a multiple of this too.
+_LENGTH_BYTES = 8
 MAPPING = (
     "preprocess as the release says, resize bilinearly to extractor.side, subtract extractor.mean and divide by "
     "extractor.std, take the extractor's pooled features, normalise, subtract centre, normalise"
@@ -94,7 +100,8 @@ class FeatureSet:
     def load(folder: Path) -> "FeatureSet":
         description = read_json(folder / DESCRIPTION, "feature set", ("release", "centre", "count"))
         _, _, classes = parse_description(description["release"], folder)
-        tensors, centre = read_tensors(folder / TENSORS), torch.tensor(description["centre"])
+        tensors = read_tensors(folder / TENSORS)
+        centre = torch.tensor(description["centre"])
         shapes = {name: tensor.shape for name, tensor in tensors.items()}
         expected = {"features": (description["count"], len(centre)), "labels": (description["count"],)}
         if shapes != expected or not torch.isin(tensors["labels"], torch.arange(len(classes))).all():
@@ -109,32 +116,32 @@ def describe_extractor(extractor: Extractor, release: Json) -> Json:
     return release["extractor"] | {"library": library, "side": extractor.side, "mean": mean, "std": std}
 
 
-def write_features(
-    folder: Path,
-    chunks: Iterable[tuple[Tensor, Tensor]],
-    count: int,
-    centre: Tensor,
-    release: Json,
-    extractor: Json | None,
-) -> None:
-    """Write (features, labels) as they come. The safetensors library would want them all in memory."""
-    split, width = 8 * count, len(centre)
+def write_rows(folder: Path, count: int, first: int, vectors: Sequence[bytes], labels: Sequence[int]) -> None:
+    """Put some of a set's `count` rows in their place. The safetensors library would want them all in memory."""
+    row_bytes = len(vectors[0])
+    labels_end = count * LABEL_BYTES
+    features_end = labels_end + count * row_bytes
+    shape = [count, row_bytes // NUMBER_BYTES]
     layout = {
-        "labels": {"dtype": "I64", "shape": [count], "data_offsets": [0, split]},
-        "features": {"dtype": "F32", "shape": [count, width], "data_offsets": [split, split + 4 * count * width]},
+        "labels": {"dtype": "I64", "shape": [count], "data_offsets": [0, labels_end]},
+        "features": {"dtype": "F32", "shape": shape, "data_offsets": [labels_end, features_end]},
     }
     header = json.dumps(layout).encode()
-    header += b" " * (-len(header) % 8)
-    with (folder / TENSORS).open("wb") as file:
-        start, done = file.write(len(header).to_bytes(8, "little") + header), 0
-        for features, labels in chunks:
-            for place, rows in ((8 * done, labels.long()), (split + 4 * width * done, features.float())):
-                file.seek(start + place)
-                file.write(rows.contiguous().numpy().tobytes())
-            done += len(labels)
-    description = {"classes": release["classes"], "count": count, "mapping": MAPPING, "extractor": extractor}
-    write_json(
-        folder / DESCRIPTION, "feature set", description | {"release": release, "centre": centre.tolist()}, [TENSORS]
-    )
+    header += b" " * (-len(header) % _LENGTH_BYTES)
+    path = folder / TENSORS
+    path.touch()
+    with path.open("r+b") as file:
+        start = file.write(len(header).to_bytes(_LENGTH_BYTES, "little") + header)
+        file.seek(start + first * LABEL_BYTES)
+        file.write(np.array(labels, "<i8").tobytes())
+        file.seek(start + labels_end + first * row_bytes)
+        file.writelines(vectors)
+    sync(path)
+
+
+def write_description(folder: Path, count: int, centre: Tensor, origin: Json, extractor: Json | None) -> None:
+    """`origin` holds the `release`'s description."""
+    description = {"classes": origin["release"]["classes"], "count": count, "mapping": MAPPING, "extractor": extractor}
+    write_json(folder / DESCRIPTION, "feature set", description | origin | {"centre": centre.tolist()}, [TENSORS])
     if extractor is not None:
         write_bytes(folder / "README.md", _README.replace("{pooling}", _POOLING[extractor["library"]]).encode())

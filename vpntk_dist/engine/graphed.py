@@ -11,19 +11,20 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from vpntk_dist.common.monitor import is_profiling
 from vpntk_dist.engine.ddp_engine import DdpEngine
-from vpntk_dist.engine.training import Trainer
+from vpntk_dist.engine.training import Step, Trainer
 from vpntk_kernels import tuning
 
 logger = logging.getLogger("vpntk")
-Step = Callable[[int], Tensor]
 
 
 def fastest_step(trainer: Trainer) -> Step:
     if trainer.ranks.device.type != "cuda":
         return trainer.step
-    engine, alone = trainer.engine, trainer.ranks.size == 1 and len(trainer.pieces) == 1
-    if trainer.prompt.recordable and alone and isinstance(engine, DdpEngine):
+    engine = trainer.engine
+    is_whole = not trainer.ranks.has_group and len(trainer.pieces) == 1
+    if trainer.prompt.recordable and is_whole and isinstance(engine, DdpEngine) and not is_profiling():
         return _recorded(trainer, engine)
     is_tuned = False
 

@@ -1,6 +1,6 @@
 """What `fit` trains, and the settings of one fit."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar, Self
@@ -20,6 +20,15 @@ from vpntk_dist.engine.feature_map import FeatureMap, signal_names
 from vpntk_dist.engine.objective import Objective, released_targets, shares
 from vpntk_dist.release.recipe import ViewSpec
 from vpntk_dist.release.release import Release
+
+#: How many samples `run` makes, unless the user or the prompt says. It does not depend on the private count.
+USUAL_COUNT = 20_000
+LARGEST_BLOCK = 1024
+#: About how many pixels a micro-batch holds. Images below the side count as that large.
+GPU_PIXELS = 2**23
+CPU_PIXELS = 2**19
+SMALLEST_SIDE = 32
+FEATURE_ROWS = 2**14
 
 
 @dataclass(frozen=True)
@@ -64,6 +73,20 @@ class Context:
     caption: str | None = None
 
 
+@dataclass(frozen=True)
+class SampleBlock:
+    """What `sample` asks of a prompt in one call. It is the same on whichever rank it falls to."""
+
+    labels: Tensor
+    noise: Tensor
+    #: For any further draws. Torch's global generators start from it too.
+    seed: int
+    #: The user's `--effort`, by which the work is multiplied.
+    effort: float
+    #: Long work calls `report(share, loss=…)` often, with the share of the block that is done.
+    report: Callable[..., None]
+
+
 class Prompt(nn.Module):
     """Turns labels [n] and standard normal noise [n, noise_dim] into images [n, 3, size, size] in [0, 1].
 
@@ -76,6 +99,12 @@ class Prompt(nn.Module):
     output: ClassVar[str] = "images"
     #: Whether a step can be recorded as a CUDA graph: it never waits for the device, nor changes the objective.
     recordable: ClassVar[bool] = False
+    #: Whether `draw` makes a block's rows together. Blocks then have one size, and the classes in their proportions.
+    joint: ClassVar[bool] = False
+    #: Whether `draw` heeds `--effort`.
+    has_effort: ClassVar[bool] = False
+    #: Whether the model keeps a copy of its release, so that `sample` can call `prepare`.
+    needs_release: ClassVar[bool] = False
     noise_dim: int
 
     def __init__(self, config: Json) -> None:
@@ -110,7 +139,25 @@ class Prompt(nn.Module):
 
     def micro_batch(self, device: torch.device) -> int:
         """How many rows to run at once, unless the user says."""
-        return max(1, (2**23 if device.type == "cuda" else 2**19) // max(32, self.config["size"]) ** 2)
+        pixels = GPU_PIXELS if device.type == "cuda" else CPU_PIXELS
+        return max(1, pixels // max(SMALLEST_SIDE, self.config["size"]) ** 2)
+
+    @classmethod
+    def usual_count(cls, device: torch.device, size: int) -> int:
+        """How many samples of that side suit this kind of device."""
+        return USUAL_COUNT
+
+    def prepare(self, context: Context) -> None:
+        """With `needs_release`, every rank calls this once before it draws."""
+
+    def block_size(self, device: torch.device) -> int:
+        """The most rows that `draw` is given. A block is saved when it is done, so it should take a minute at most."""
+        return min(LARGEST_BLOCK, self.micro_batch(device))
+
+    def draw(self, block: SampleBlock) -> Tensor:
+        """A block's samples. An override may take gradients, and may not wait for other ranks."""
+        with torch.no_grad():
+            return self(block.labels, block.noise)
 
 
 class FeaturePrompt(Prompt):
@@ -128,7 +175,7 @@ class FeaturePrompt(Prompt):
         return {POOLED: output + self.centre}
 
     def micro_batch(self, device: torch.device) -> int:
-        return 2**14
+        return FEATURE_ROWS
 
 
 def require_views(release: Release, prompt: str, *names: str) -> None:
@@ -141,6 +188,5 @@ def load_prompt(name: str) -> type[Prompt]:
 
 
 def start_prompt(name: str, context: Context) -> Prompt:
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(seeds.derive("prompt", context.settings.seed))
+    with seeds.seeded(seeds.derive("prompt", context.settings.seed), context.ranks.device):
         return load_prompt(name).start(context).to(context.ranks.device)

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -10,17 +11,19 @@ from vpntk_dist.commands.embed import recipe_for
 from vpntk_dist.commands.evaluate import PROBE
 from vpntk_dist.commands.evaluate_settings import FROM_SCRATCH
 from vpntk_dist.commands.fit import check_fit, fit
-from vpntk_dist.commands.sample import sample
+from vpntk_dist.commands.sample import check_sample, sample
+from vpntk_dist.commands.sample_settings import LEAST_EFFORT
 from vpntk_dist.commands.steps import Steps
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.quiet import quiet
 from vpntk_dist.common.ranks import Ranks
+from vpntk_dist.common.storage import require_writable
 from vpntk_dist.engine.compute import Compute
 from vpntk_dist.engine.extractors import load_extractor
 from vpntk_dist.engine.feature_map import FeatureMap
 from vpntk_dist.engine.prompts import load_prompt
 from vpntk_dist.engine.rounds import rehearse
-from vpntk_dist.engine.sampling import require_room
+from vpntk_dist.engine.set_formats import require_room
 from vpntk_dist.engine.weights import find_weights
 from vpntk_dist.generators import load_generator
 from vpntk_dist.release.recipe import NO_EXTRACTOR
@@ -39,6 +42,7 @@ def check_steps(steps: Steps) -> None:
             "This preset yields feature vectors. For --format folders or a --classifier that is trained from scratch, "
             "use --preset images."
         )
+    check_sample(steps.sample, name)
     if steps.fit.generator:
         load_generator(steps.fit.generator, torch.device("cpu"), 32, ["any class"], steps.fit.caption)
 
@@ -56,11 +60,14 @@ def rehearse_steps(shards: str | Path, steps: Steps, scratch: Path, scored: bool
 
     with quiet():
         ranks.main(made_up)
-        brief = replace(
-            steps.fit, steps=min(1, steps.fit.steps if steps.fit.steps is not None else 1), bank=2, cache=None
-        )
+        prompt, usual = check_fit(steps.fit, steps.embed.preset)
+        brief = replace(steps.fit, steps=min(1, usual.steps), bank=2, cache=None, tensorboard=None)
         fit(scratch / "release", scratch / "model", **brief.keywords())
-        made = sample(scratch / "model", scratch / "synthetic", **replace(steps.sample, count=_SAMPLES).keywords())
+        effort = LEAST_EFFORT if load_prompt(prompt).has_effort else 1
+        few = replace(steps.sample, count=_SAMPLES, effort=effort, tensorboard=None)
+        made = sample(scratch / "model", scratch / "synthetic", **few.keywords())
+    for folder in {steps.fit.tensorboard, steps.sample.tensorboard} - {None}:
+        ranks.main(partial(require_writable, Path(str(folder))))
     ranks.main(lambda: require_room(scratch / "model", scratch, steps.sample.count))
     if scored:
         ranks.main(lambda: _check_judges(steps, made.output))
