@@ -8,13 +8,11 @@ from scipy.stats import binomtest
 
 import vpntk_dist
 from support import CLASSES, make_shards, pictures
-from vpntk_dist.commands.evaluate import evaluate_real
-from vpntk_dist.evaluation import cnn, resnet
-from vpntk_dist.evaluation.image_sets import load_pixels, pixel_rows
-from vpntk_dist.evaluation.intervals import intervals, wilson
-from vpntk_dist.evaluation.metrics import classification
+from vpntk_dist.common.ranks import Ranks
+from vpntk_dist.evaluation import finetune, resnet
+from vpntk_dist.evaluation.image_sets import pixel_rows, spooled
+from vpntk_dist.evaluation.metrics import classification, intervals, wilson
 from vpntk_dist.evaluation.report import write_report
-from vpntk_dist.evaluation.spool import spooled
 from vpntk_dist.privacy.calibration import epsilon_for, sigma_for
 from vpntk_shards import open_shards, write_folders, write_shards
 
@@ -42,13 +40,36 @@ def test_no_extractor_gives_the_linear_classifier_pixels(shards, tmp_path):
     assert (found.accuracy, found["extractor"], found["trained"]) == (1, None, "from scratch")
 
 
-def test_a_spool_trains_the_same_network_as_a_tensor(shards):
-    images, labels = load_pixels(open_shards(shards), 8)
-    ranks = cnn.Ranks.alone()
-    with spooled(open_shards(shards), 8) as spool:
-        found = cnn.cnn_scores(spool, spool.labels, spool, 3, 0, ranks)
-    assert torch.equal(found, cnn.cnn_scores(images, labels, images, 3, 0, ranks))
-    assert torch.equal(pixel_rows(open_shards(shards), 8, torch.tensor([41, 3])).values, images[[3, 41]])
+def test_a_spool_and_a_choice_hold_the_same_images_as_a_tensor(shards):
+    images = pixel_rows(open_shards(shards), 8).values
+    with spooled(open_shards(shards), 8, Ranks.alone()) as spool:
+        assert torch.equal(spool[torch.tensor([59, 0, 30])], images[[59, 0, 30]])
+    assert torch.equal(pixel_rows(open_shards(shards), 8, torch.tensor([41, 3, 25])).values, images[[3, 25, 41]])
+
+
+@pytest.mark.parametrize("judge", ["linear", "finetune"])
+def test_a_pretrained_judge_is_also_trained_on_as_many_real_images(judge, shards, extractor, tmp_path, monkeypatch):
+    monkeypatch.setattr(finetune, "LEAST_STEPS", 30)
+    monkeypatch.setattr(finetune, "LEAST_SIDE", 16)
+    mislabelled = shards_of(tmp_path / "real", ((image, (label + 1) % 3) for image, label in pictures(90, seed=2)))
+    options = {"classifier": judge, "extractor": extractor, "fidelity": 0, "judge_images": 40}
+    found = vpntk_dist.evaluate(shards, test=make_shards(tmp_path / "test", 30, seed=1), train=mislabelled, **options)
+    assert found.accuracy > 0.8 and found.as_many_real["accuracy"] < 0.2
+    assert (found.train_images, found.as_many_real["train_images"], found.own_extractor) == (40, 40, False)
+
+
+def test_the_releases_own_extractor_is_no_fair_judge(release_of, shards, extractor, tmp_path, caplog):
+    vpntk_dist.fit(release_of("painter"), tmp_path / "model", steps=0, bank=2)
+    vpntk_dist.sample(tmp_path / "model", tmp_path / "made", count=9)
+    found = vpntk_dist.evaluate(tmp_path / "made", test=shards, classifier="linear", extractor=extractor, fidelity=0)
+    assert found.own_extractor and "own extractor" in caplog.text and found.as_many_real is None
+
+
+def test_finetune_needs_a_timm_model(vpntk, shards, tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "model.safetensors").write_bytes(b"")
+    words = ("evaluate", shards, "--test", shards, "--classifier", "finetune", "--extractor")
+    assert "timm" in vpntk(*words, tmp_path, status=2) and "pretrained" in vpntk(*words, "none", status=2)
 
 
 @pytest.mark.parametrize(("right", "count"), [(0, 5), (3, 10), (468, 468)])
@@ -89,13 +110,14 @@ def test_only_the_private_report_tells_of_overlap_and_copies(tmp_path):
     vpntk_dist.sample(model, made, count=9)
     scores = {
         "synthetic": vpntk_dist.evaluate(made, test=test, train=real, **PIXELS),
-        "real": evaluate_real(real, made, test=test, **PIXELS),
+        "real": vpntk_dist.evaluate(real, test=test, train=real, size=8, **PIXELS),
     }
     write_report(tmp_path / "private.html", model, made, scores)
     write_report(tmp_path / "public.html", model, made)
     private, public = ((tmp_path / f"{name}.html").read_text() for name in ("private", "public"))
     assert "repeat a training image: 30." in private and "on the other 9." in private
     assert f"ε = {epsilon_for(sigma_for(1, 1e-5) / 6, 1e-5):.3g}," in private
+    assert "flatter" not in private and "is not anatomy" in public
     assert "repeat" not in public and str(tmp_path) not in public
 
 

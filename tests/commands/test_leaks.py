@@ -16,7 +16,7 @@ from vpntk_dist.common import locks
 from vpntk_dist.engine import sampling
 from vpntk_dist.engine.features_file import FeatureSet
 from vpntk_dist.engine.views import unit
-from vpntk_dist.evaluation.image_sets import load_features
+from vpntk_dist.evaluation.image_sets import feature_rows
 from vpntk_dist.release.release import Release
 from vpntk_shards import image_files, open_shards, pack, write_folders
 
@@ -167,7 +167,7 @@ def test_the_published_recipe_gives_our_features_without_vpntk(library, vpntk, s
     script = f"import sys\nsys.modules['vpntk_dist'] = None\n{code_in(folder / 'README.md')}\n{call}"
     theirs = subprocess.run([sys.executable, "-c", script], cwd=folder, capture_output=True, text=True, check=True)
     recipe = Release.load(folder.with_name("release")).recipe
-    pooled, _ = load_features(open_shards(tmp_path / "run/private/shards"), 12, recipe.extractor, str(extractor))
+    pooled = feature_rows(open_shards(tmp_path / "run/private/shards"), 12, recipe.extractor, str(extractor)).values
     ours = unit(pooled - torch.tensor(json.loads((folder / "features.json").read_text())["centre"]))
     assert (ours * torch.tensor(json.loads(theirs.stdout))).sum(1).min() > 0.999
 

@@ -3,7 +3,8 @@ import scipy.linalg
 import torch
 
 from vpntk_dist.common import seeds
-from vpntk_dist.evaluation.metrics import classification, covered, frechet_distance
+from vpntk_dist.evaluation.fidelity import covered, frechet_distance
+from vpntk_dist.evaluation.metrics import classification
 
 
 def test_classification_by_hand():

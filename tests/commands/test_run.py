@@ -24,6 +24,15 @@ def test_a_rerun_goes_on_and_spends_nothing_more(vpntk, folders, tmp_path):
         assert str(tmp_path).encode() not in file.read_bytes() and b"accuracy" not in file.read_bytes().lower()
 
 
+def test_the_count_suits_the_device_and_stays_on_another(vpntk, folders, tmp_path, monkeypatch, caplog):
+    words = ("run", folders, "--out", tmp_path / "run", "--epsilon", 1, "--classes-are-public", "--preset", "dp-merf")
+    for usual in (7, 8):
+        monkeypatch.setattr("vpntk_dist.engine.prompts.USUAL_COUNT", usual)
+        vpntk(*words, "--size", 4, "--steps", 1)
+        assert vpntk("inspect", tmp_path / "run/public/synthetic")["count"] == 7
+    assert "makes 7 samples" in caplog.text
+
+
 def test_a_run_that_yields_features(vpntk, folders, tmp_path, extractor):
     words = ("--preset", "features", "--extractor", extractor, "--test", folders)
     result = vpntk("run", folders, "--out", tmp_path / "run", *RUN, *words)

@@ -7,7 +7,7 @@ from PIL import Image
 from support import make_shards, pictures
 from vpntk_dist import UserError, embed, fit, sample
 from vpntk_dist.common import seeds
-from vpntk_dist.evaluation.image_sets import load_pixels
+from vpntk_dist.evaluation.image_sets import pixel_rows
 from vpntk_dist.methods.images import blending
 from vpntk_dist.methods.images.blend import select
 from vpntk_dist.privacy.register import public_data
@@ -32,7 +32,7 @@ def fitted(tmp_path_factory):
 
 def sampled(fitted, out, **options):
     sample(fitted / "model", out, count=12, **options)
-    return load_pixels(open_shards(out), SIZE)
+    return pixel_rows(open_shards(out), SIZE)[:2]
 
 
 def test_the_release_labels_and_tones_an_unlabelled_folder(fitted, tmp_path):

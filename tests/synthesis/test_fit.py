@@ -10,7 +10,7 @@ from vpntk_dist import UserError, embed, evaluate, fit, sample
 from vpntk_dist.engine.presets import load_preset
 from vpntk_dist.engine.prompts import load_prompt
 from vpntk_dist.engine.training import Trainer
-from vpntk_dist.evaluation.image_sets import load_pixels
+from vpntk_dist.evaluation.image_sets import pixel_rows
 from vpntk_dist.generators import DifferentiableGenerator
 from vpntk_dist.release.release import Release
 from vpntk_shards import open_shards, write_shards
@@ -20,7 +20,7 @@ QUICK = {"batch_size": 24, "bank": 8}
 
 def colours_are_right(model, out):
     sample(model, out, count=90)
-    images, labels = load_pixels(open_shards(out), 8)
+    images, labels = pixel_rows(open_shards(out), 8)[:2]
     return (images.float().mean((1, 2)).argmax(1) == labels).float().mean()
 
 

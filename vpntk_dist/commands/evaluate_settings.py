@@ -7,25 +7,29 @@ from vpntk_dist.commands import Command, Result
 from vpntk_dist.commands.options import MAX_SIZE, Cached, Seeded
 from vpntk_dist.common.options import option
 
-#: The classifiers that need images, and no pretrained weights.
+#: The judges that need no pretrained weights, and those that start from some. All but `linear` need images.
 FROM_SCRATCH = ("cnn", "resnet")
+FROM_PRETRAINED = ("linear", "finetune")
 
 
 class EvaluateOptions(Cached, Seeded):
     classifier: str | None = option(
         "",
-        "what is trained (default: cnn for images, linear for features)",
+        "the judge that is trained (default: cnn for images, linear for features)",
         default=None,
-        choices=("linear", *FROM_SCRATCH),
+        choices=(*FROM_PRETRAINED, *FROM_SCRATCH),
     )
     size: int | None = option(
         "PX", "the side at which images are compared (default: the synthetic set's)", default=None, low=1, high=MAX_SIZE
     )
     extractor: str | None = option(
         "NAME",
-        "for the linear classifier; none gives it pixels (default: ResNet-18, or the one that a feature set names)",
+        "for linear and finetune; none gives linear pixels (default: ResNet-18, or the one that a feature set names)",
         default=None,
         may_be_path=True,
+    )
+    judge_images: int | None = option(
+        "N", "train the judge on at most this many samples, drawn at random (default: all)", default=None, low=1
     )
     fidelity: int = option(
         "N", "images for the Fréchet distance, precision and recall; 0 skips them", default=500, low=0
@@ -39,12 +43,15 @@ class EvaluateSettings(EvaluateOptions, Command):
     """Train on a synthetic set, and score on real images."""
 
     function = "vpntk_dist.commands.evaluate:evaluate"
+    on_all_ranks = True
     synthetic: str | Path = option(
         "SYNTHETIC", "what sample wrote, or real shards for real data's score", kw_only=False, form="argument"
     )
     test: str | Path = option("SHARDS", "real test images")
     train: str | Path | None = option(
-        "SHARDS", "the real training images, to find test images that repeat them or show their persons", default=None
+        "SHARDS",
+        "the real training images: to find test images that overlap, and to train a pretrained judge on as many",
+        default=None,
     )
 
 
@@ -59,7 +66,12 @@ class EvaluateResult(Result):
     intervals: dict[str, Any]
     classifier: str
     size: int
+    train_images: int
     test_images: int
+    #: Whether the judge starts from the release's own extractor, which favours the samples.
+    own_extractor: bool
+    #: With `train` and a pretrained judge: the measures above, when it is trained on as many real images.
+    as_many_real: dict[str, Any] | None
     fidelity: dict[str, float] | None
     #: With `train`: how many test images overlap with it, and the scores without them.
     overlap: dict[str, Any] | None

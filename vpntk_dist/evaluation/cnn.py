@@ -1,45 +1,59 @@
 """A small network trained from scratch, by one recipe for every method and for real data."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vpntk_dist.common import seeds
 from vpntk_dist.common.ranks import Ranks
-from vpntk_dist.evaluation.spool import Images, batches
+from vpntk_dist.evaluation.image_sets import Spool
 
-STEPS, BATCH = 600, 128
-#: Larger images are reduced to this side, and smaller ones enlarged to the second.
-LARGEST_SIDE, LEAST_SIDE = 64, 8
+STEPS = 600
+BATCH = 128
+SMOOTHING = 0.1
+WEIGHT_DECAY = 0.05
+_RATE = 3e-3
+_DROPOUT = 0.3
+#: The side to which the last maps are pooled.
+_GRID = 4
 
 
-def cnn_scores(train: Images, labels: Tensor, test: Images, classes: int, seed: int, ranks: Ranks) -> Tensor:
-    """Train on uint8 images [n, side, side, 3], and return the class probabilities of `test` after the last step."""
-    with torch.random.fork_rng([ranks.device] if ranks.device.type == "cuda" else []):
-        torch.manual_seed(seeds.derive("cnn", seed))
-        network = _network(classes).to(ranks.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        optimizer = torch.optim.AdamW(network.parameters(), weight_decay=0.05, fused=True)
-        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=STEPS)
-        with ranks.progress("cnn", STEPS, "step") as bar:
-            for rows in torch.randint(len(train), (STEPS, BATCH)):
-                logits = network(inputs(train[rows], ranks.device))
-                F.cross_entropy(logits, labels[rows].to(ranks.device), label_smoothing=0.1).backward()
-                optimizer.step()
-                optimizer.zero_grad()
-                schedule.step()
-                bar.update()
-    network.eval()
-    with torch.no_grad():
-        return torch.cat([network(inputs(images, ranks.device)).softmax(1).cpu() for images in batches(test, BATCH)])
+def train_cnn(images: Spool, classes: int, ranks: Ranks) -> nn.Module:
+    """A module from uint8 images [n, side, side, 3] to class probabilities."""
+    network = _network(classes).to(ranks.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    optimizer = torch.optim.AdamW(network.parameters(), weight_decay=WEIGHT_DECAY, fused=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, _RATE, total_steps=STEPS)
+    with ranks.progress("cnn", STEPS, "step") as progress:
+        for rows in torch.randint(len(images), (STEPS, BATCH)):
+            logits = network(images[rows].to(ranks.device))
+            F.cross_entropy(logits, images.labels[rows].to(ranks.device), label_smoothing=SMOOTHING).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()
+            progress.update()
+    return nn.Sequential(network, nn.Softmax(1))
+
+
+def epochs(count: int, steps: int, batch: int) -> Tensor:
+    """The rows of each step. No image comes twice before all have come once."""
+    order = torch.cat([torch.randperm(count) for _ in range(math.ceil(steps * batch / count))])
+    return order[: steps * batch].view(steps, batch)
+
+
+def block(width: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Module:
+    convolution = nn.Conv2d(width, outputs, kernel, stride, 1, bias=False)
+    return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
+
+
+class Centred(nn.Module):
+    """uint8 [n, side, side, 3] to [n, 3, side, side] in [−1, 1]."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        return images.permute(0, 3, 1, 2) / 127.5 - 1
 
 
 def _network(classes: int) -> nn.Module:
-    def block(width: int, outputs: int, kernel: int) -> list[nn.Module]:
-        return [nn.Conv2d(width, outputs, kernel, 2, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
-
-    body = [*block(3, 32, 4), *block(32, 64, 3), *block(64, 128, 3)]
-    return nn.Sequential(*body, nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Dropout(0.3), nn.Linear(128 * 16, classes))
-
-
-def inputs(images: Tensor, device: torch.device) -> Tensor:
-    return images.to(device).permute(0, 3, 1, 2) / 127.5 - 1
+    body = [block(3, 32, kernel=4, stride=2), block(32, 64, stride=2), block(64, 128, stride=2)]
+    head = [nn.AdaptiveAvgPool2d(_GRID), nn.Flatten(), nn.Dropout(_DROPOUT), nn.Linear(128 * _GRID**2, classes)]
+    return nn.Sequential(Centred(), *body, *head)

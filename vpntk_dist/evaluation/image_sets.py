@@ -1,26 +1,43 @@
-"""Sets of images as a classifier takes them: pixels, or an extractor's features."""
+"""Sets of images as a judge takes them: pixels, or an extractor's features.
+
+Where a function takes `ranks`, each of them reads its share of the blocks, and only rank 0 gets the rows.
+"""
 
 import logging
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import accumulate
+from itertools import accumulate, islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import torch
 from torch import Tensor
 
+from vpntk_dist.common import seeds
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.ranks import Ranks
+from vpntk_dist.engine.compute import Compute
 from vpntk_dist.engine.extractors import POOLED
-from vpntk_dist.engine.feature_map import PIXELS, Compute, FeatureMap
-from vpntk_dist.engine.reader import Reader
+from vpntk_dist.engine.feature_map import FeatureMap
+from vpntk_dist.engine.reader import Reader, decode_images
 from vpntk_dist.engine.weights import Weights
-from vpntk_dist.release.recipe import ExtractorSpec, Recipe
-from vpntk_shards import Reading, ShardSet, open_shards, pack, splits
+from vpntk_dist.release.recipe import PIXELS, ExtractorSpec, Recipe
+from vpntk_shards import Reading, Sample, ShardSet, decode_square, open_shards, pack, splits, write_shards
 
 logger = logging.getLogger("vpntk")
+_CPU = torch.device("cpu")
+#: Chosen images are decoded this many at a time.
+_BATCH = 64
+
+
+class Rows(NamedTuple):
+    """The readable images of a set, in stored order."""
+
+    values: Tensor
+    labels: Tensor
+    #: Each row's place among all images of the set.
+    places: Tensor
 
 
 @contextmanager
@@ -36,81 +53,172 @@ def opened(location: str | Path, split: str | None = None, reading: Reading | No
         yield open_shards(Path(scratch) / "shards")
 
 
-class Rows(NamedTuple):
-    """The readable images of a set, in stored order."""
-
-    values: Tensor
-    labels: Tensor
-    #: Each row's place among all images of the set.
-    places: Tensor
-
-
-def load_pixels(shards: ShardSet, size: int) -> tuple[Tensor, Tensor]:
-    """uint8 images [n, size, size, 3] and their labels."""
-    return pixel_rows(shards, size)[:2]
-
-
-def load_features(
-    shards: ShardSet, size: int, spec: ExtractorSpec, weights: Weights | str | None, cache: str | Path | None = None
-) -> tuple[Tensor, Tensor]:
-    """Pooled features of norm 1, and their labels."""
-    return feature_rows(shards, size, spec, weights, cache)[:2]
+@contextmanager
+def at_most(shards: ShardSet, count: int | None, size: int, seed: int) -> Iterator[ShardSet]:
+    """The set itself, or `count` of its images, drawn at random and reduced to `size`, as temporary shards."""
+    if count is None or count >= shards.manifest.count:
+        yield shards
+        return
+    samples = _samples_at(shards, drawn_places(shards.manifest.count, count, "subset", seed))
+    decoded = ((decode_square(sample.data, size), sample.label) for sample, _ in samples)
+    with tempfile.TemporaryDirectory() as scratch:
+        readable = ((pixels, label) for pixels, label in decoded if pixels is not None)
+        write_shards(readable, Path(scratch), shards.manifest.classes)
+        yield open_shards(scratch)
 
 
-def pixel_rows(shards: ShardSet, size: int, only: Tensor | None = None) -> Rows:
+def drawn_places(among: int, count: int, *key: object) -> Tensor:
+    return torch.randperm(among, generator=torch.Generator().manual_seed(seeds.derive(*key)))[:count]
+
+
+def pixel_rows(shards: ShardSet, size: int, only: Tensor | None = None, ranks: Ranks | None = None) -> Rows:
     """All images as uint8 [n, size, size, 3], or those at the places `only`."""
-    batches = pixel_batches(shards, size)
     if only is not None:
-        batches = (Rows(*(part[torch.isin(rows.places, only)] for part in rows)) for rows in batches)
-    return joined(batches, shards.manifest.count if only is None else len(only))
+        return joined(_chosen_batches(shards, size, only), len(only))
+    return whole_set(shards, pixel_batches(shards, size, ranks), ranks)
 
 
 def feature_rows(
-    shards: ShardSet, size: int, spec: ExtractorSpec, weights: Weights | str | None, cache: str | Path | None = None
+    shards: ShardSet,
+    size: int,
+    spec: ExtractorSpec,
+    weights: Weights | str | None,
+    cache: str | Path | None = None,
+    ranks: Ranks | None = None,
 ) -> Rows:
-    return joined(_batches(shards, size, spec, weights, cache), shards.manifest.count)
+    """Pooled features of norm 1."""
+    ranks = ranks or Ranks.alone()
+
+    def batches() -> Iterator[Rows]:
+        reader = Reader(shards, FeatureMap(Recipe("", size, 0, (), spec), 1, Compute(ranks.device), weights))
+        if cache is not None:
+            reader.keep([POOLED], Path(cache))
+        yield from _batches(reader, POOLED, ranks, Tensor.float)
+
+    return whole_set(shards, batches(), ranks)
 
 
-def pixel_batches(shards: ShardSet, size: int) -> Iterator[Rows]:
-    for rows in _batches(shards, size):
-        yield rows._replace(values=rows.values.mul(255).round().byte().permute(0, 2, 3, 1).expand(-1, -1, -1, 3))
+def pixel_batches(
+    shards: ShardSet, size: int, ranks: Ranks | None = None, through: Callable[[Tensor], Tensor] | None = None
+) -> Iterator[Rows]:
+    """This rank's images as uint8 [n, size, size, 3], or what `through` makes of batches of one shape in [0, 1]."""
+    reader = Reader(shards, FeatureMap(Recipe("", size, 0, (), None), 1, Compute(_CPU)))
+    return _batches(reader, PIXELS, ranks or Ranks.alone(), through or as_bytes)
 
 
-def joined(batches: Iterator[Rows], most: int) -> Rows:
-    """At most `most` rows in all. They are copied into place as they come, so that none is held twice."""
-    whole, count = None, 0
-    for rows in batches:
-        whole = whole or Rows(*(torch.empty(most, *part.shape[1:], dtype=part.dtype) for part in rows))
+def whole_set(
+    shards: ShardSet, batches: Iterator[Rows], ranks: Ranks | None, keep: Callable[[Rows], Rows] | None = None
+) -> Rows:
+    """All ranks' batches of a set, joined. Refuses a set with no readable image."""
+    ranks = ranks or Ranks.alone()
+    rows = joined(batches, shards.manifest.count, ranks, keep)
+    readable = ranks.broadcast(len(rows.labels))
+
+    def check() -> None:
+        if not readable:
+            raise UserError(f"{shards.location} holds no readable image. Check the path.")
+        if readable < shards.manifest.count:
+            logger.warning("Private: %d unreadable images are left out.", shards.manifest.count - readable)
+
+    ranks.main(check)
+    return rows
+
+
+def joined(
+    batches: Iterator[Rows], most: int, ranks: Ranks | None = None, keep: Callable[[Rows], Rows] | None = None
+) -> Rows:
+    """At most `most` rows in all, or what `keep` leaves of them. They are copied into place, so none is held twice."""
+    whole = Rows(torch.empty(0), torch.empty(0, dtype=torch.long), torch.empty(0, dtype=torch.long))
+    count = 0
+
+    def take(rows: Rows) -> None:
+        nonlocal whole, count
+        rows = keep(rows) if keep else rows
+        if not count:
+            whole = Rows(*(torch.empty(most, *part.shape[1:], dtype=part.dtype) for part in rows))
         for target, part in zip(whole, rows, strict=True):
             target[count : count + len(part)] = part
         count += len(rows.labels)
-    assert whole is not None
-    in_order = bool((whole.places[:count].diff() > 0).all())  # Cached blocks come first.
-    return Rows(*(part[slice(count) if in_order else whole.places[:count].argsort()] for part in whole))
+
+    (ranks or Ranks.alone()).funnel(batches, take)
+    places = whole.places[:count]
+    is_in_order = bool((places.diff() > 0).all())  # Cached blocks come first, and ranks take turns.
+    order = slice(count) if is_in_order else places.argsort()
+    return Rows(*(part[order] for part in whole))
 
 
-def _batches(
-    shards: ShardSet,
-    size: int,
-    spec: ExtractorSpec | None = None,
-    weights: Weights | str | None = None,
-    cache: str | Path | None = None,
-) -> Iterator[Rows]:
-    """Pooled features, or without `spec` pixels in [0, 1]."""
-    signal, device = (POOLED, Ranks.alone().device) if spec else (PIXELS, torch.device("cpu"))
-    reader = Reader(shards, FeatureMap(Recipe("", size, 0, (), spec), 1, Compute(device), weights))
-    if cache is not None:
-        reader.keep([signal], Path(cache))
-    starts, count = list(accumulate((block.count for block in shards.blocks), initial=0)), 0
-    with Ranks.alone().progress("read", shards.manifest.count, "image") as bar:
-        for block, batches in reader.read(range(len(shards.blocks)), [signal]):
+class Spool:
+    """Images in a temporary file, so that a set of any size takes the memory of one batch.
+
+    It is indexed like a uint8 tensor [n, size, size, 3], by a tensor of row numbers.
+    """
+
+    def __init__(self, shards: ShardSet, size: int, file: IO[bytes], ranks: Ranks) -> None:
+        self._file = file
+        self._size = size
+        self._length = 3 * size**2
+        self._offsets, self.labels, _ = whole_set(shards, pixel_batches(shards, size, ranks), ranks, self._written)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, rows: Tensor) -> Tensor:
+        data = bytearray()
+        for offset in self._offsets[rows].tolist():
+            self._file.seek(offset)
+            data += self._file.read(self._length)
+        return torch.frombuffer(data, dtype=torch.uint8).view(-1, self._size, self._size, 3)
+
+    def _written(self, rows: Rows) -> Rows:
+        offsets = self._file.tell() + self._length * torch.arange(len(rows.labels))
+        self._file.write(rows.values.numpy().tobytes())
+        return rows._replace(values=offsets)
+
+
+@contextmanager
+def spooled(shards: ShardSet, size: int, ranks: Ranks) -> Iterator[Spool]:
+    with tempfile.TemporaryFile() as file:
+        yield Spool(shards, size, file, ranks)
+
+
+def _batches(reader: Reader, signal: str, ranks: Ranks, convert: Callable[[Tensor], Tensor]) -> Iterator[Rows]:
+    blocks = reader.shards.blocks
+    starts = _starts(reader.shards)
+    own = range(ranks.rank, len(blocks), ranks.size)
+    with ranks.progress("read", sum(blocks[block].count for block in own), "image") as progress:
+        for block, batches in reader.read(own, [signal]):
+            start = starts[block]
             for batch in batches:
-                kept = batch.usable.nonzero()[:, 0]
-                yield Rows(batch.signals[signal][kept].cpu(), batch.labels[kept].cpu(), kept.cpu() + starts[block])
-                starts[block] += batch.count
-                count += len(kept)
-                bar.update(batch.count)
-    if not count:
-        raise UserError(f"{shards.location} holds no readable image. Check the path.")
-    if count < shards.manifest.count:
-        logger.warning("Private: %d unreadable images are left out.", shards.manifest.count - count)
+                kept = batch.usable.nonzero()[:, 0].cpu()
+                yield Rows(convert(batch.signals[signal]).cpu()[kept], batch.labels.cpu()[kept], start + kept)
+                start += batch.count
+                progress.update(batch.count)
+
+
+def _chosen_batches(shards: ShardSet, size: int, places: Tensor) -> Iterator[Rows]:
+    chosen = _samples_at(shards, places)
+    while batch := list(islice(chosen, _BATCH)):
+        images, readable = decode_images([sample.data for sample, _ in batch], size, _CPU)
+        labels = torch.tensor([sample.label for sample, _ in batch])
+        rows = Rows(as_bytes(images), labels, torch.tensor([place for _, place in batch]))
+        yield Rows(*(part[torch.tensor(readable)] for part in rows))
+
+
+def _samples_at(shards: ShardSet, places: Tensor) -> Iterator[tuple[Sample, int]]:
+    """In stored order, each with its place. Blocks that hold none of them are not read."""
+    starts = _starts(shards)
+    ordered = places.sort().values
+    edges = torch.searchsorted(ordered, torch.tensor(starts[1:-1], dtype=torch.long))
+    for block, wanted in enumerate(ordered.tensor_split(edges)):
+        samples = shards.read(block) if len(wanted) else []
+        yield from ((samples[place - starts[block]], place) for place in wanted.tolist())
+
+
+def _starts(shards: ShardSet) -> list[int]:
+    """The place of each block's first image, and then the count."""
+    return list(accumulate((block.count for block in shards.blocks), initial=0))
+
+
+def as_bytes(images: Tensor) -> Tensor:
+    """[n, 1 or 3, side, side] in [0, 1] to uint8 [n, side, side, 3]."""
+    return images.mul(255).round().byte().permute(0, 2, 3, 1).expand(-1, -1, -1, 3)

@@ -1,7 +1,8 @@
-"""How well predictions match labels, and how well one cloud of features matches another."""
+"""How well predictions match labels, with intervals."""
 
+import math
 from collections.abc import Sequence
-from statistics import fmean
+from statistics import NormalDist, fmean
 
 import torch
 from sklearn.metrics import roc_auc_score
@@ -9,7 +10,14 @@ from torch import Tensor
 
 from vpntk_dist.common.storage import Json
 
-NEIGHBOURS = 3
+#: Deviations on either side of a 95% interval.
+Z_95 = NormalDist().inv_cdf(0.975)
+
+
+def score(scores: Tensor, labels: Tensor, classes: Sequence[str]) -> Json:
+    """Every measure of class probabilities [n, classes], each with its interval."""
+    measures = classification(scores, labels, classes)
+    return measures | {"intervals": intervals(scores, labels, classes), "test_images": len(labels)}
 
 
 def classification(scores: Tensor, labels: Tensor, classes: Sequence[str]) -> Json:
@@ -27,15 +35,57 @@ def classification(scores: Tensor, labels: Tensor, classes: Sequence[str]) -> Js
     }
 
 
-def frechet_distance(a: Tensor, b: Tensor) -> float:
-    """Between the Gaussians fitted to two sets of rows."""
-    x, y = ((rows - rows.mean(0)).double() / (len(rows) - 1) ** 0.5 for rows in (a, b))
-    # With covariances RᵀR and SᵀS, the trace of the root of their product is the nuclear norm of R·Sᵀ.
-    overlap = torch.linalg.svdvals(torch.linalg.qr(x).R @ torch.linalg.qr(y).R.T).sum()
-    return max(0.0, float((a.mean(0) - b.mean(0)).square().sum() + x.square().sum() + y.square().sum() - 2 * overlap))
+def intervals(scores: Tensor, labels: Tensor, classes: Sequence[str]) -> Json:
+    """`[low, high]` at 95% under the keys of `classification`, or None where that has no score.
+
+    They cover the draw of the test images, and not that of training.
+    """
+    right = (scores.argmax(1) == labels).double()
+    members = {classes[label]: right[labels == label] for label in labels.unique().tolist()}
+    recall = {name: own.mean().item() for name, own in members.items()}
+    bounds = {name: wilson(recall[name], len(own)) for name, own in members.items()}
+    # The classes are independent, so the distances to their bounds add in squares (Zou and Donner's MOVER).
+    below, above = (math.hypot(*(bounds[name][end] - recall[name] for name in recall)) / len(recall) for end in (0, 1))
+    return {
+        "accuracy": wilson(right.mean().item(), len(right)),
+        "balanced_accuracy": [max(0.0, fmean(recall.values()) - below), min(1.0, fmean(recall.values()) + above)],
+        "auroc": _area(scores, labels) if len(members) > 1 else None,
+        "recall": {name: bounds.get(name) for name in classes},
+    }
 
 
-def covered(rows: Tensor, by: Tensor) -> float:
-    """The share of `rows` that lie nearer to some row of `by` than that row's third nearest neighbour does."""
-    radii = torch.cat([torch.cdist(part, by).kthvalue(NEIGHBOURS + 1, 1).values for part in by.split(1024)])
-    return torch.cat([(torch.cdist(part, by) <= radii).any(1) for part in rows.split(1024)]).double().mean().item()
+def wilson(share: float, count: float) -> list[float]:
+    """Wilson's interval, which keeps a width at shares of 0 and 1."""
+    centre = share * count + Z_95**2 / 2
+    reach = Z_95 * math.sqrt(count * share * (1 - share) + Z_95**2 / 4)
+    return [
+        max(0.0, min(share, (centre - reach) / (count + Z_95**2))),
+        min(1.0, max(share, (centre + reach) / (count + Z_95**2))),
+    ]
+
+
+def _area(scores: Tensor, labels: Tensor) -> list[float]:
+    """Wilson's interval for as many trials as have DeLong's variance of the mean area."""
+    present, counts = labels.unique(return_counts=True)
+    influence = torch.zeros(len(labels), dtype=torch.float64)
+    areas = []
+    for label in present.tolist():
+        own = labels == label
+        column = scores[:, label]
+        wins = _share_below(column[own], column[~own])
+        losses = 1 - _share_below(column[~own], column[own])
+        areas.append(wins.mean().item())
+        influence[own] += (wins - areas[-1]) / len(wins)
+        influence[~own] += (losses - areas[-1]) / len(losses)
+    area = fmean(areas)
+    variance = influence.square().sum().item() / len(areas) ** 2
+    # Scores that part the classes wholly, or are all equal, show no variance. The rarest class then sets the width.
+    return wilson(area, area * (1 - area) / variance if variance > 0 else counts.min().item())
+
+
+def _share_below(values: Tensor, others: Tensor) -> Tensor:
+    """For each value, the share of `others` that are smaller. A tie counts half."""
+    ordered = others.sort().values
+    smaller = torch.searchsorted(ordered, values)
+    not_larger = torch.searchsorted(ordered, values, right=True)
+    return (smaller + not_larger).double() / (2 * len(others))

@@ -28,8 +28,8 @@ def find_overlap(train: ShardSet, test: ShardSet) -> Overlap:
     counts = {name: None if mask is None else int(mask.sum()) for name, mask in masks.items()}
     if counts["images"]:
         logger.warning(
-            "Private: %d of %d test images repeat a training image or show one of its persons, which flatters the "
-            "scores. Those without them are under `overlap`.",
+            "Private: %d of %d test images repeat a training image or show one of its persons, so they say little "
+            "about new images. The scores without them are under `overlap`.",
             counts["images"],
             test.manifest.count,
         )
@@ -40,7 +40,8 @@ def _copies(train: ShardSet) -> Json:
     hashes = shard_hashes(train)
     sizes = train.person_images()
     _, pictures = np.unique(hashes.content[hashes.readable], return_inverse=True)
-    copies, weights = np.bincount(pictures), np.bincount(pictures, 1 / sizes[hashes.readable])
+    copies = np.bincount(pictures)
+    weights = np.bincount(pictures, 1 / sizes[hashes.readable])
     return {
         "images": len(pictures) - len(copies),
         "most": int(copies.max(initial=0)),

@@ -12,17 +12,27 @@ from matplotlib.figure import Figure
 from vpntk_dist.common.storage import Json, write_bytes
 from vpntk_dist.engine import features_file
 from vpntk_dist.engine.model import read_description
-from vpntk_dist.engine.sampling import FOLDERS, PREVIEW_CLASSES, sheet
+from vpntk_dist.engine.set_formats import FOLDERS, PREVIEW_CLASSES, sheet
 from vpntk_dist.privacy.calibration import SENSITIVITY, WEAK_EPSILON, epsilon_for
 from vpntk_shards import decode_square, folder_name, open_shards
 
 _ROWS = 2
+#: Images up to this side are shown without loss, and twice as many to a row.
+_SMALL = 64
+_COLUMNS = {
+    "synthetic": "trained on synthetic data",
+    "real": "trained on real data",
+    "classifier": "the release's classifier",
+}
 
 
 def write_report(path: Path, model: Path, synthetic: Path, scores: Json | None = None) -> None:
     """Without `scores`, the page is made from public files alone. With `synthetic` and `real` ones, it is private."""
     description = read_description(model)
-    release, is_images = description["release"], not (synthetic / features_file.DESCRIPTION).exists()
+    release = description["release"]
+    is_images = not (synthetic / features_file.DESCRIPTION).exists()
+    columns = [(title, scores[key]) for key, title in _COLUMNS.items() if scores and key in scores]
+    parts = [one for one in (scores or {}).values() if isinstance(one, dict)]
     pages = Environment(loader=PackageLoader("vpntk_dist.evaluation", ""), autoescape=True, undefined=StrictUndefined)
     page = pages.get_template("report.html").render(
         release=release,
@@ -31,6 +41,10 @@ def write_report(path: Path, model: Path, synthetic: Path, scores: Json | None =
         sheets=_sheets(synthetic, release["classes"][:PREVIEW_CLASSES], release["size"]) if is_images else {},
         curve=_curve(description["losses"]),
         scores=scores,
+        columns=columns,
+        columns_without_overlap=[(title, (one.get("overlap") or {}).get("without") or {}) for title, one in columns],
+        pretrained=[one for one in parts if "as_many_real" in one],
+        evidence="",
         overlap=_about_training(scores, "overlap"),
         copies=_worst_case(_about_training(scores, "copies"), release),
         weak=release["epsilon"] > WEAK_EPSILON,
@@ -55,7 +69,7 @@ def _worst_case(copies: Json | None, release: Json) -> Json | None:
 
 def _sheets(synthetic: Path, classes: Sequence[str], size: int) -> dict[str, str]:
     """The first samples of each class, as one picture."""
-    columns = 12 if size <= 64 else 6
+    columns = 12 if size <= _SMALL else 6
     shown: list[list[np.ndarray]] = [[] for _ in classes]
     for data, label in _files(synthetic, classes, _ROWS * columns):
         wanted = label < len(shown) and len(shown[label]) < _ROWS * columns
@@ -65,7 +79,8 @@ def _sheets(synthetic: Path, classes: Sequence[str], size: int) -> dict[str, str
                 break
 
     def picture(images: list[np.ndarray]) -> str:
-        buffer, format = io.BytesIO(), "png" if size <= 64 else "jpeg"
+        buffer = io.BytesIO()
+        format = "png" if size <= _SMALL else "jpeg"
         rows = [images[start : start + columns] for start in range(0, len(images), columns)]
         sheet(rows, size).save(buffer, format, quality=92)
         return _data_url(buffer, format)
@@ -84,11 +99,12 @@ def _files(synthetic: Path, classes: Sequence[str], each: int) -> Iterator[tuple
 
 
 def _curve(losses: list[float]) -> str:
-    figure, buffer = Figure((8, 2.6), layout="constrained"), io.BytesIO()
+    figure = Figure((8, 2.6), layout="constrained")
     axes = figure.add_subplot(xlabel="step", ylabel="loss")
     axes.plot(range(1, len(losses) + 1), losses, color="#1f5fa8", linewidth=1.2)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", color="#e6e6e6")
+    buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=160, metadata={"Software": None})
     return _data_url(buffer, "png")
 

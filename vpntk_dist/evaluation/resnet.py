@@ -4,43 +4,53 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vpntk_dist.common import seeds
 from vpntk_dist.common.ranks import Ranks
-from vpntk_dist.evaluation.cnn import inputs
-from vpntk_dist.evaluation.spool import Images, batches
+from vpntk_dist.evaluation.cnn import BATCH, SMOOTHING, Centred, block, epochs
+from vpntk_dist.evaluation.image_sets import Spool
 
-STEPS, BATCH = 520, 128
-_RATE, _FILTER_RATE, _MOMENTUM = 5e-3, 0.15, 0.7
+STEPS = 520
+#: Muon trains the filters, and Adam the rest.
+_FILTER_RATE = 0.15
+_MOMENTUM = 0.7
+_ADAM_RATE = 5e-3
+_ADAM_BETAS = (0.8, 0.95)
+#: The polynomial that Muon applies to the singular values, and how often.
+_LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.775, 2.0315
+_ITERATIONS = 3
+#: The side to which the last maps are pooled.
+_GRID = 2
 
 
-def resnet_scores(train: Images, labels: Tensor, test: Images, classes: int, seed: int, ranks: Ranks) -> Tensor:
-    """Train on uint8 images [n, side, side, 3], and return the class probabilities of `test` after the last step."""
-    with torch.random.fork_rng([ranks.device] if ranks.device.type == "cuda" else []):
-        torch.manual_seed(seeds.derive("resnet", seed))
-        network = _network(classes).to(ranks.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        filters = [weight for weight in network.parameters() if weight.ndim == 4]
-        rest = [weight for weight in network.parameters() if weight.ndim < 4]
-        momenta = [torch.zeros_like(weight) for weight in filters]
-        optimizer = torch.optim.Adam(rest, betas=(0.8, 0.95), fused=True)
-        with ranks.progress("resnet", STEPS, "step") as bar:
-            for step, rows in enumerate(_epochs(len(train))):
-                logits = network(inputs(_varied(train[rows]), ranks.device))
-                F.cross_entropy(logits, labels[rows].to(ranks.device), label_smoothing=0.1).backward()
-                left = 1 - step / STEPS
-                for weight, momentum in zip(filters, momenta, strict=True):
-                    _muon_step(weight, momentum, _FILTER_RATE * left)
-                optimizer.param_groups[0]["lr"] = _RATE * left
-                optimizer.step()
-                network.zero_grad()
-                bar.update()
-    network.eval()
+def train_resnet(images: Spool, classes: int, ranks: Ranks) -> nn.Module:
+    """A module from uint8 images [n, side, side, 3] to class probabilities."""
+    network = _network(classes).to(ranks.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    filters = [weight for weight in network.parameters() if weight.ndim == 4]
+    rest = [weight for weight in network.parameters() if weight.ndim < 4]
+    momenta = [torch.zeros_like(weight) for weight in filters]
+    optimizer = torch.optim.Adam(rest, betas=_ADAM_BETAS, fused=True)
+    with ranks.progress("resnet", STEPS, "step") as progress:
+        for step, rows in enumerate(epochs(len(images), STEPS, BATCH)):
+            logits = network(_varied(images[rows]).to(ranks.device))
+            F.cross_entropy(logits, images.labels[rows].to(ranks.device), label_smoothing=SMOOTHING).backward()
+            left = 1 - step / STEPS
+            for weight, momentum in zip(filters, momenta, strict=True):
+                _muon_step(weight, momentum, _FILTER_RATE * left)
+            optimizer.param_groups[0]["lr"] = _ADAM_RATE * left
+            optimizer.step()
+            network.zero_grad()
+            progress.update()
+    return _BothWays(network)
 
-    def both_ways(images: Tensor) -> Tensor:
-        plain, mirrored = (network(inputs(way, ranks.device)).softmax(1) for way in (images, images.flip(2)))
-        return (plain + mirrored).cpu() / 2
 
-    with torch.no_grad():
-        return torch.cat([both_ways(images) for images in batches(test, BATCH)])
+class _BothWays(nn.Module):
+    """The mean of the probabilities of an image and of its mirror image."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, images: Tensor) -> Tensor:
+        return (self.network(images).softmax(1) + self.network(images.flip(2)).softmax(1)) / 2
 
 
 @torch.no_grad()
@@ -50,18 +60,14 @@ def _muon_step(weight: Tensor, momentum: Tensor, rate: float) -> None:
     `torch.optim.Muon` takes only matrices, and works in bf16, which most CPUs emulate.
     """
     assert weight.grad is not None
-    update = weight.grad.add(momentum.mul_(_MOMENTUM).add_(weight.grad), alpha=_MOMENTUM).flatten(1)
+    momentum.mul_(_MOMENTUM).add_(weight.grad)
+    update = weight.grad.add(momentum, alpha=_MOMENTUM).flatten(1)
     update = update / update.norm().clamp_min(1e-12)
-    for _ in range(3):
+    for _ in range(_ITERATIONS):
         gram = update @ update.T
-        update = torch.addmm(update, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), update, beta=3.4445)
+        powers = torch.addmm(gram, gram, gram, beta=_CUBIC, alpha=_QUINTIC)
+        update = torch.addmm(update, powers, update, beta=_LINEAR)
     weight.mul_(len(weight) ** 0.5 / weight.norm()).sub_(update.view(weight.shape), alpha=rate)
-
-
-def _epochs(count: int) -> Tensor:
-    """The rows of each step. No image comes twice before all have come once."""
-    order = torch.cat([torch.randperm(count) for _ in range(-(-STEPS * BATCH // count))])
-    return order[: STEPS * BATCH].view(STEPS, BATCH)
 
 
 def _varied(images: Tensor) -> Tensor:
@@ -73,20 +79,22 @@ def _varied(images: Tensor) -> Tensor:
     return images[torch.arange(count)[:, None, None], rows[:, :, None], columns[:, None]]
 
 
-def _block(width: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Module:
-    convolution = nn.Conv2d(width, outputs, kernel, stride, 1, bias=False)
-    return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
-
-
 class _Residual(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.branch = nn.Sequential(_block(width, width), _block(width, width))
+        self.branch = nn.Sequential(block(width, width), block(width, width))
 
     def forward(self, x: Tensor) -> Tensor:
         return x + self.branch(x)
 
 
 def _network(classes: int) -> nn.Module:
-    body = [_block(3, 32, 4, 2), _block(32, 64, 3, 2), _Residual(64), _block(64, 96, 3, 2), _Residual(96)]
-    return nn.Sequential(*body, nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(96 * 4, classes))
+    body = [
+        block(3, 32, kernel=4, stride=2),
+        block(32, 64, stride=2),
+        _Residual(64),
+        block(64, 96, stride=2),
+        _Residual(96),
+    ]
+    head = [nn.AdaptiveAvgPool2d(_GRID), nn.Flatten(), nn.Linear(96 * _GRID**2, classes)]
+    return nn.Sequential(Centred(), *body, *head)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from vpntk_dist.commands import Command, Result
-from vpntk_dist.commands.evaluate_settings import FROM_SCRATCH
+from vpntk_dist.commands.evaluate_settings import FROM_PRETRAINED, FROM_SCRATCH
 from vpntk_dist.commands.options import MAX_SIZE, Cached
 from vpntk_dist.commands.sample_settings import MAX_COUNT
 from vpntk_dist.commands.steps import COUNT
@@ -14,7 +14,7 @@ from vpntk_dist.common.options import option
 from vpntk_dist.privacy.calibration import MAX_EPSILON, MIN_EPSILON, SENSITIVITY
 
 SETS = ("fashion", "gender", "hair", "eurosat", "pneumonia")
-MEASURES = ("predict", "dinov2", *FROM_SCRATCH, "recall", "real")
+MEASURES = ("predict", "dinov2", *FROM_SCRATCH, *FROM_PRETRAINED, "recall", "real")
 
 
 class UtilityOptions(Cached):
@@ -36,6 +36,9 @@ class UtilityOptions(Cached):
     preset: str = option("NAME", "for utility: a preset that makes images", default="images")
     size: int = option("PX", "for utility: the images' side", default=32, low=1, high=MAX_SIZE)
     count: int = option("N", "for utility: synthetic images from each release", default=COUNT, low=1, high=MAX_COUNT)
+    judge_images: int = option(
+        "N", "for utility: the images, synthetic or real, that linear and finetune get", default=400, low=1
+    )
 
 
 PARTS = ("kernel", "private-pass", "fit", "presets")

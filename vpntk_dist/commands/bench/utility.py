@@ -16,7 +16,7 @@ from typing import Any
 import vpntk_dist
 from vpntk_dist.commands.bench.settings import BenchSettings
 from vpntk_dist.commands.bench.utility_table import SCORE, read_rows, write_table
-from vpntk_dist.commands.evaluate_settings import FROM_SCRATCH
+from vpntk_dist.commands.evaluate_settings import FROM_PRETRAINED, FROM_SCRATCH
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.storage import Json, read_json, write_json
@@ -24,6 +24,7 @@ from vpntk_dist.engine.presets import load_preset
 from vpntk_dist.engine.prompts import load_prompt
 from vpntk_dist.engine.weights import find_weights
 from vpntk_dist.evaluation import fidelity
+from vpntk_dist.evaluation.judges import PRETRAINED
 from vpntk_dist.methods.classifier.rounds import has_classifier
 from vpntk_dist.privacy.register import public_data
 from vpntk_dist.release.release import Release
@@ -43,24 +44,35 @@ _SPLITS = ("train", "test")
 #: The release that the measure `dinov2` scores.
 _DINOV2 = {"preset": "features", "extractor": fidelity.EXTRACTOR}
 _FIDELITY_IMAGES = 500
+_JUDGES = (*FROM_SCRATCH, *FROM_PRETRAINED)
+#: The pretrained model that a measure needs.
+MODELS = {
+    "dinov2": fidelity.EXTRACTOR,
+    "recall": fidelity.EXTRACTOR,
+    "linear": "timm/resnet50.a1_in1k",
+    "finetune": PRETRAINED,
+}
 
 
 def utility(settings: BenchSettings) -> Json:
     """Measure what is asked for and not yet in `out`. The table also shows what earlier calls measured."""
     _check(settings)
-    data, out = Path(settings.data or ""), Path(settings.out) / "utility"
+    data = Path(settings.data or "")
+    out = Path(settings.out) / "utility"
     present = [name for name in settings.sets if _is_present(data, name)]
     if not present:
         names = dict.fromkeys(_SOURCES[name][0].format(split="{train,test}") for name in settings.sets)
         raise UserError(f"{data} holds none of {', '.join(names)}. Give the folder of the data sets with --data.")
     folder = out / f"{settings.preset}-{settings.size}px-{settings.count}"
     folder.mkdir(parents=True, exist_ok=True)
+    judged = _recorded_judge_images(folder, settings)
     sets = [
         _Set(name, _shards(data, name, "train", out), _shards(data, name, "test", out), folder, settings)
         for name in present
     ]
     absent = [name for name in settings.sets if name not in present]
     title = f"Preset {settings.preset} at {settings.size} px, {settings.count:,} synthetic images"
+    title += f", and {judged:,} images for `linear` and `finetune`" if judged else ""
     # By repeat first, so that an interrupted run has a figure in as many rows as it can.
     for repeat, adjacency, epsilon, one in product(range(settings.repeats), settings.adjacency, settings.epsilon, sets):
         one.score_real()
@@ -74,13 +86,29 @@ def _check(settings: BenchSettings) -> None:
         raise UserError("bench utility runs in one process. Start it without torchrun, once for each of its --sets.")
     if load_prompt(load_preset(settings.preset).prompt).output != "images":
         raise UserError(f"bench utility scores images, and --preset {settings.preset} makes none. Leave it out.")
-    if {"dinov2", "recall"} & set(settings.measures):
+    for measure in sorted(MODELS.keys() & set(settings.measures)):
         try:
-            find_weights(fidelity.EXTRACTOR)
+            find_weights(MODELS[measure])
         except UserError:
             raise UserError(
-                f"The model hub did not supply {fidelity.EXTRACTOR}. Leave dinov2 and recall out of --measures."
+                f"The model hub did not supply {MODELS[measure]}. Leave {measure} out of --measures."
             ) from None
+
+
+def _judge_images(settings: BenchSettings) -> int:
+    return min(settings.judge_images, settings.count)
+
+
+def _recorded_judge_images(folder: Path, settings: BenchSettings) -> int | None:
+    """One table has one such number, since its rows are compared with each other."""
+    file = folder / "judges.json"
+    is_asked = bool(set(FROM_PRETRAINED) & set(settings.measures))
+    if is_asked and not file.exists():
+        write_json(file, "judges", {"images": _judge_images(settings)})
+    recorded = read_json(file, "judges", ["images"])["images"] if file.exists() else None
+    if is_asked and recorded != _judge_images(settings):
+        raise UserError(f"{folder} was measured with --judge-images {recorded}. Repeat that, or give another --out.")
+    return recorded
 
 
 def _is_present(data: Path, name: str) -> bool:
@@ -108,18 +136,16 @@ class _Set:
 
     def score_real(self) -> None:
         if "real" in self.settings.measures:
-            for measure in self._due(self.folder / self.name / "real", FROM_SCRATCH):
+            for measure in self._due(self.folder / self.name / "real", _JUDGES):
                 row = {"epsilon": None, "adjacency": None}
                 self._save(self.folder / self.name / "real", row, measure, self._judged(self.train, measure))
 
     def score_release(self, epsilon: float, adjacency: str, repeat: int) -> None:
-        run, row = (
-            self.folder / self.name / f"{adjacency}-{epsilon!r}-{repeat}",
-            {"epsilon": epsilon, "adjacency": adjacency},
-        )
+        run = self.folder / self.name / f"{adjacency}-{epsilon!r}-{repeat}"
+        row = {"epsilon": epsilon, "adjacency": adjacency}
         release, model, synthetic = (run / step for step in ("release", "model", "synthetic"))
         ours = row | {"preset": self.settings.preset, "size": self.settings.size}
-        for measure in self._due(run, ("predict", "dinov2", *FROM_SCRATCH, "recall")):
+        for measure in self._due(run, ("predict", "dinov2", *_JUDGES, "recall")):
             logger.info("%s, ε = %g, %s, release %d: %s", self.name, epsilon, adjacency, repeat + 1, measure)
             if measure == "dinov2":
                 self._embed(run / "release-dinov2", row | _DINOV2)
@@ -147,9 +173,8 @@ class _Set:
             "unit": "image",
             "classes_are_public": True,
         }
-        cache = self.settings.cache or self.folder.parent / "cache"
         with public_data():
-            _timed(release, lambda: vpntk_dist.embed(self.train, release, cache=cache, **terms, **options))
+            _timed(release, lambda: vpntk_dist.embed(self.train, release, cache=self._cache, **terms, **options))
 
     def _predicted(self, release: Path) -> float | None:
         """None for a preset whose release has no classifier."""
@@ -159,12 +184,20 @@ class _Set:
             return vpntk_dist.predict(release, self.test, out=Path(scratch) / "labels.csv")["accuracy"]
 
     def _judged(self, images: Path, classifier: str) -> float:
-        size = self.settings.size
-        return vpntk_dist.evaluate(images, test=self.test, classifier=classifier, size=size, fidelity=0).accuracy
+        options: Json = {"classifier": classifier, "size": self.settings.size, "fidelity": 0}
+        if classifier in FROM_PRETRAINED:
+            options |= {"extractor": MODELS[classifier], "judge_images": _judge_images(self.settings)}
+        return vpntk_dist.evaluate(images, test=self.test, cache=self._cache, **options).accuracy
+
+    @property
+    def _cache(self) -> str | Path:
+        return self.settings.cache or self.folder.parent / "cache"
 
     def _recall(self, synthetic: Path) -> float | None:
-        made, real, weights = open_shards(synthetic), open_shards(self.test), find_weights(fidelity.EXTRACTOR)
-        found = fidelity.of_sets(made, real, self.settings.size, _FIDELITY_IMAGES, weights)
+        weights = find_weights(fidelity.EXTRACTOR)
+        found = fidelity.of_sets(
+            open_shards(synthetic), open_shards(self.test), self.settings.size, _FIDELITY_IMAGES, weights
+        )
         return found["recall"] if found else None
 
     def _due(self, run: Path, measures: tuple[str, ...]) -> list[str]:

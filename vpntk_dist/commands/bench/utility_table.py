@@ -16,11 +16,14 @@ _COLUMNS = {
     "dinov2": ("`predict`, DINOv2", 100, 1),
     "cnn": ("`cnn`", 100, 1),
     "resnet": ("`resnet`", 100, 1),
+    "linear": ("`linear`", 100, 1),
+    "finetune": ("`finetune`", 100, 1),
     "recall": ("recall", 1, 2),
     "seconds": ("CPU seconds", 1, 0),
 }
 _NOTE = (
     "Accuracy in percent on real test images, at δ = 1e-5: the mean ± deviation, with the number of runs in brackets. "
+    "`linear` is on ResNet-50, and `finetune` is of ResNet-18. "
     "Recall is the share of real images that lie near synthetic ones. Seconds are those of embed, fit and sample."
 )
 

@@ -8,16 +8,17 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from vpntk_dist.commands.embed import embed
-from vpntk_dist.commands.evaluate import class_indices, evaluate
+from vpntk_dist.commands.evaluate import evaluate
 from vpntk_dist.commands.fit import check_generator, fit
 from vpntk_dist.commands.pack import pack
 from vpntk_dist.commands.pack_settings import PackOptions
 from vpntk_dist.commands.run.inputs import Inputs, absolute, is_packed
-from vpntk_dist.commands.run.rehearsal import check_steps, rehearse_steps
+from vpntk_dist.commands.run.rehearsal import check_steps, makes_images, rehearse_steps
 from vpntk_dist.commands.sample import sample
 from vpntk_dist.commands.steps import Steps
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.storage import Json, write_json
+from vpntk_dist.evaluation.judges import class_indices
 from vpntk_dist.privacy.custody import checked_guarantee
 from vpntk_dist.privacy.ledger_search import find_ledger
 from vpntk_shards import open_shards, source_state
@@ -51,6 +52,10 @@ class Chain:
     steps: Steps
     folder: Folder
     ranks: Ranks
+
+    @property
+    def makes_images(self) -> bool:
+        return makes_images(self.steps)
 
     def check(self) -> None:
         """Find the mistakes that need no shards."""

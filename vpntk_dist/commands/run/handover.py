@@ -47,6 +47,8 @@ _LIMITS = """\
 ## What it is not fit for
 
 - **Decisions about a patient or any other person.** Test whatever you train here on real data before you rely on it.
+- **Looking.** A picture that looks like a scan is not anatomy. What seems to be an organ or a lesion was never
+  observed, so do not read a diagnosis from it, or teach people with it.
 - **Rare findings and fine detail.** The noise hides what only a few images show, on purpose.
 - **Counting.** The classes' proportions are noisy, and the number of samples says nothing of the number of real images.
 - **Ground truth.** The samples are model-labelled, and none of them is a record of a real case.

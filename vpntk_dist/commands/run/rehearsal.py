@@ -8,8 +8,7 @@ from pathlib import Path
 import torch
 
 from vpntk_dist.commands.embed import recipe_for
-from vpntk_dist.commands.evaluate import PROBE
-from vpntk_dist.commands.evaluate_settings import FROM_SCRATCH
+from vpntk_dist.commands.evaluate_settings import EvaluateOptions
 from vpntk_dist.commands.fit import check_fit, fit
 from vpntk_dist.commands.sample import check_sample, sample
 from vpntk_dist.commands.sample_settings import LEAST_EFFORT
@@ -25,24 +24,36 @@ from vpntk_dist.engine.prompts import load_prompt
 from vpntk_dist.engine.rounds import rehearse
 from vpntk_dist.engine.set_formats import require_room
 from vpntk_dist.engine.weights import find_weights
+from vpntk_dist.evaluation import fidelity
+from vpntk_dist.evaluation.finetune import Pretrained
+from vpntk_dist.evaluation.judges import PROBE_SIDE, pretrained_weights
 from vpntk_dist.generators import load_generator
 from vpntk_dist.release.recipe import NO_EXTRACTOR
 from vpntk_shards import open_shards
 
 logger = logging.getLogger("vpntk")
 _SAMPLES = 16
+_CPU = torch.device("cpu")
+
+
+def prompt_of(steps: Steps) -> str:
+    name, _ = check_fit(steps.fit, steps.embed.preset)
+    return name
+
+
+def makes_images(steps: Steps) -> bool:
+    return load_prompt(prompt_of(steps)).output == "images"
 
 
 def check_steps(steps: Steps) -> None:
     """The checks that need no shards, and take a moment."""
-    name, _ = check_fit(steps.fit, steps.embed.preset)
-    wants_images = steps.sample.format == "folders" or steps.evaluate.classifier in FROM_SCRATCH
-    if load_prompt(name).output == "features" and wants_images:
+    wants_images = steps.sample.format == "folders" or steps.evaluate.classifier not in (None, "linear")
+    if not makes_images(steps) and wants_images:
         raise UserError(
-            "This preset yields feature vectors. For --format folders or a --classifier that is trained from scratch, "
+            "This preset yields feature vectors. For --format folders or a --classifier other than linear, "
             "use --preset images."
         )
-    check_sample(steps.sample, name)
+    check_sample(steps.sample, prompt_of(steps))
     if steps.fit.generator:
         load_generator(steps.fit.generator, torch.device("cpu"), 32, ["any class"], steps.fit.caption)
 
@@ -52,7 +63,8 @@ def rehearse_steps(shards: str | Path, steps: Steps, scratch: Path, scored: bool
     logger.info("Trying the settings on made-up data, before anything is spent.")
 
     def made_up() -> None:
-        source, options = open_shards(shards), steps.embed
+        source = open_shards(shards)
+        options = steps.embed
         recipe, weights = recipe_for(source, options)
         compute = Compute(ranks.device, options.backend, options.precision)
         feature_map = FeatureMap(recipe, len(source.manifest.classes), compute, weights)
@@ -65,21 +77,27 @@ def rehearse_steps(shards: str | Path, steps: Steps, scratch: Path, scored: bool
         fit(scratch / "release", scratch / "model", **brief.keywords())
         effort = LEAST_EFFORT if load_prompt(prompt).has_effort else 1
         few = replace(steps.sample, count=_SAMPLES, effort=effort, tensorboard=None)
-        made = sample(scratch / "model", scratch / "synthetic", **few.keywords())
+        sample(scratch / "model", scratch / "synthetic", **few.keywords())
     for folder in {steps.fit.tensorboard, steps.sample.tensorboard} - {None}:
         ranks.main(partial(require_writable, Path(str(folder))))
     ranks.main(lambda: require_room(scratch / "model", scratch, steps.sample.count))
     if scored:
-        ranks.main(lambda: _check_judges(steps, made.output))
+        ranks.main(lambda: _check_scoring(steps))
 
 
-def _check_judges(steps: Steps, output: str) -> None:
-    options, size = steps.evaluate, steps.embed.size
-    if output == "features":
-        if options.size not in (None, size):
-            raise UserError("Feature vectors are scored at the size of their release. Give evaluate no other size.")
-        return
-    probe = (options.extractor or PROBE) if options.classifier == "linear" else None
-    for name in (probe, options.fidelity_extractor if options.fidelity else None):
-        if name and name != NO_EXTRACTOR:
-            load_extractor(find_weights(name), 64, torch.device("cpu"), torch.float32)
+def check_judge(options: EvaluateOptions) -> None:
+    """Load every model that was named for judging images."""
+    weights = pretrained_weights(options.classifier or "cnn", options.extractor)
+    if weights and options.classifier == "finetune":
+        Pretrained(weights, classes=2)
+    elif weights:
+        load_extractor(weights, PROBE_SIDE, _CPU, torch.float32)
+    if options.fidelity and options.fidelity_extractor not in (None, NO_EXTRACTOR):
+        load_extractor(find_weights(str(options.fidelity_extractor)), fidelity.SIDE, _CPU, torch.float32)
+
+
+def _check_scoring(steps: Steps) -> None:
+    if makes_images(steps):
+        check_judge(steps.evaluate)
+    elif steps.evaluate.size not in (None, steps.embed.size):
+        raise UserError("Feature vectors are scored at the size of their release. Give evaluate no other size.")

@@ -11,7 +11,8 @@ from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.storage import Json, read_json, write_json
 
 logger = logging.getLogger("vpntk")
-RECORD, KIND = "private/run.json", "run record"
+RECORD = "private/run.json"
+KIND = "run record"
 #: The record's key for the outputs, as format 1 named it.
 EMPTY: Json = {"stages": {}}
 PLACES = {
@@ -45,9 +46,14 @@ class RunFolder:
         done = [place for place in PLACES.values() if (self.out / place).exists()]
         return {"kind": "run", "format_version": self._read()["format_version"], "done": done}
 
+    def made_with(self, made: str) -> Json:
+        """The options of an output that exists."""
+        return self._read()["stages"].get(PLACES[made], {}) if self.place(made).exists() else {}
+
     def is_due(self, made: str, options: Json) -> bool:
         """Whether an output is still to be made. If it exists, other options than its own are refused, not ignored."""
-        records, options = self._read()["stages"], json.loads(json.dumps(options, default=str))
+        records = self._read()["stages"]
+        options = json.loads(json.dumps(options, default=str))
         later = [str(self.place(name)) for name in _LATER[made] if self.place(name).exists()]
         if self.place(made).exists():
             fault = self._difference(made, records.get(PLACES[made], {}), options)
@@ -78,8 +84,8 @@ class RunFolder:
                 shown = "the default" if was is None else repr(was)
                 return f"was made with another value of {name.replace('_', '-')} ({shown})"
         if made == "model":
-            fitted_to, present = self._description("model")["release"], self._description("release")
-            if _identity(fitted_to) != _identity(present):
+            fitted_to = self._description("model")["release"]
+            if _identity(fitted_to) != _identity(self._description("release")):
                 return "was fitted to another release"
         if "state" not in options:
             return None

@@ -1,17 +1,17 @@
 """The settings and the results of `run` and `demo`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from vpntk_dist.commands import Command
 from vpntk_dist.commands.embed_settings import EmbedOptions
-from vpntk_dist.commands.evaluate_settings import EvaluateOptions, EvaluateResult
+from vpntk_dist.commands.evaluate_settings import FROM_PRETRAINED, EvaluateOptions, EvaluateResult
 from vpntk_dist.commands.fit_settings import FitOptions
 from vpntk_dist.commands.options import NEW_FOLDER
 from vpntk_dist.commands.pack_settings import SOURCE, PackOptions
 from vpntk_dist.commands.sample_settings import MAX_COUNT, SampleOptions
-from vpntk_dist.commands.steps import COUNT, STEPS, Steps, beside, find_setting, flattened, read_toml
+from vpntk_dist.commands.steps import STEPS, Steps, beside, find_setting, flattened, read_toml
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.options import Options, option
 
@@ -31,8 +31,23 @@ class RunSettings(PackOptions, EmbedOptions, FitOptions, SampleOptions, Evaluate
     test_labels: str | Path | None = option(
         "FILE", "the table that labels --test, if it is not class folders", default=None
     )
-    count: int = option("N", "how many synthetic samples", default=COUNT, low=1, high=MAX_COUNT)
+    count: int = option(
+        "N",
+        "how many synthetic samples (default: what suits the preset and the device)",
+        default=None,
+        low=1,
+        high=MAX_COUNT,
+    )
     fit_batch_size: int | None = option("N", "fit's --batch-size", default=None, low=1, high=2**24)
+    also_judge: Sequence[str] | None = option(
+        "NAME,…",
+        "further judges for the report (default: both, for images from a release that has an extractor)",
+        default=None,
+        choices=(*FROM_PRETRAINED, "none"),
+    )
+    judge_extractor: str | None = option(
+        "NAME", "the pretrained model of linear and finetune (default: ResNet-18)", default=None, may_be_path=True
+    )
     config: str | Path | None = option(
         "FILE.toml", "any of these settings, with a table for what one step alone gets; flags win", default=None
     )
@@ -65,11 +80,16 @@ class RunSettings(PackOptions, EmbedOptions, FitOptions, SampleOptions, Evaluate
             raise UserError("Say which images to read and where to write: vpntk run SOURCE --out DIR --epsilon E.")
         self.of_steps()
 
+    @property
+    def names_a_count(self) -> bool:
+        return self.count is not None or "sample.count" in flattened(self.by_step or {})
+
     def of_steps(self) -> Steps:
         names = {name for kind in STEPS.values() for name in kind.settings()}
         options = {name: getattr(self, name) for name in names} | flattened(self.by_step or {})
         options["cache"] = self.cache or Path(self.out) / "private" / "cache"
-        return Steps.of(options | ({"fit.batch_size": self.fit_batch_size} if self.fit_batch_size else {}))
+        of_one_step = {"fit.batch_size": self.fit_batch_size, "evaluate.extractor": self.judge_extractor}
+        return Steps.of(options | {key: value for key, value in of_one_step.items() if value})
 
 
 def _is_file(name: str, path: str) -> bool:
@@ -83,6 +103,8 @@ class RunResult(EvaluateResult):
     public: str
     report: str
     real_accuracy: float | None
+    #: That of the release's own classifier, if it has one.
+    classifier_accuracy: float | None
 
 
 class DemoSettings(Command):
