@@ -28,7 +28,8 @@ class Seen(Exception):
 
 
 def gradient(release: Release, precision: str) -> Tensor:
-    ranks, name = Ranks.alone(), load_preset(release.recipe.preset).prompt
+    ranks = Ranks.alone()
+    name = load_preset(release.recipe.preset).prompt
     feature_map = open_feature_map(release, Compute(ranks.device, precision=precision, training=True))
     context = Context(release, feature_map, load_prompt(name).defaults, ranks)
     prompt = start_prompt(name, context)

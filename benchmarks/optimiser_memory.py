@@ -27,12 +27,14 @@ def held(optimizer: torch.optim.Optimizer, prompt: torch.nn.Module) -> int:
 
 
 def main(folder: str) -> None:
-    ranks, release = Ranks.join(), Release.load(folder)
+    ranks = Ranks.join()
+    release = Release.load(folder)
     name = load_preset(release.recipe.preset).prompt
     context = Context(release, open_feature_map(release, Compute(ranks.device)), load_prompt(name).defaults, ranks)
     for config in [None, *sorted((Path(__file__).parents[1] / "launch").glob("zero*.json"))]:
         prompt = start_prompt(name, context)
-        objective, parts = prompt.objective(context), (prompt, context.settings, ranks)
+        objective = prompt.objective(context)
+        parts = (prompt, context.settings, ranks)
         engine = DeepSpeedEngine(*parts, config) if config else DdpEngine(*parts)
         Trainer(prompt, objective, engine, context).step(0)
         row = {"engine": config.stem if config else "ddp", "parameters": sum(map(torch.numel, prompt.parameters()))}

@@ -32,7 +32,8 @@ def main() -> None:
     parser.add_argument("--classes", type=int, default=1000)
     parser.add_argument("--images", type=int, default=5000, help="made up, at 32 px")
     parser.add_argument("--counts", type=int, nargs="+", default=[2000, 20_000])
-    options, rng = parser.parse_args(), np.random.default_rng(0)
+    options = parser.parse_args()
+    rng = np.random.default_rng(0)
     images = ((rng.integers(256, size=(32, 32, 3), dtype=np.uint8), n % options.classes) for n in range(options.images))
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)

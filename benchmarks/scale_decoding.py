@@ -39,7 +39,9 @@ class Blocks(Dataset):
 
 def rates(blocks: Iterable[dict[str, torch.Tensor]], into: torch.Tensor | None) -> dict[str, float]:
     """`into` stands for the pinned buffer, which a `DataLoader` fills on one thread."""
-    wall, main, images = time.perf_counter(), time.thread_time(), 0
+    wall = time.perf_counter()
+    main = time.thread_time()
+    images = 0
     for block in blocks:
         images += len(block["canvas"] if into is None else into.copy_(block["canvas"]))
     seconds = {"per_s": time.perf_counter() - wall, "per_cpu_s_of_the_one_thread": time.thread_time() - main}
@@ -51,8 +53,11 @@ def main() -> None:
     parser.add_argument("--size", type=int, default=256)
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--blocks", type=int, default=64)
-    options, pin = parser.parse_args(), torch.cuda.is_available()
-    order, size, workers = [0] * options.blocks, options.size, options.workers
+    options = parser.parse_args()
+    pin = torch.cuda.is_available()
+    order = [0] * options.blocks
+    size = options.size
+    workers = options.workers
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder, mock.patch.object(decoding, "_decode", ready):
         write_shards([(np.zeros((1, 1, 3), np.uint8), 0)] * ROWS, Path(folder), ["a"])

@@ -36,7 +36,8 @@ def main() -> None:
     parser.add_argument("--scratch", type=Path, required=True, help="needs room for the largest packing")
     parser.add_argument("--counts", type=int, nargs="+", default=[20_000, 200_000])
     parser.add_argument("flags", nargs="*", help="for embed")
-    options, rows = parser.parse_args(), []
+    options = parser.parse_args()
+    rows = []
     for count in options.counts:
         with tempfile.TemporaryDirectory(dir=options.scratch) as folder:
             rows.append(measure(options.images, count, Path(folder), options.flags))

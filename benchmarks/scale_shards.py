@@ -6,6 +6,7 @@ python benchmarks/scale_shards.py --images FOLDER_OF_JPEGS --scratch FOLDER
 import argparse
 import hashlib
 import json
+import math
 import multiprocessing
 import resource
 import tempfile
@@ -17,12 +18,16 @@ from pathlib import Path
 from vpntk_shards import Block, Manifest, decode_square, image_files, open_shards, pack, plan
 from vpntk_shards.manifest import Shard
 
-BLOCK_SIZE = 256 * 9000
+#: A made-up block has `ROWS` images of about 9 KB, and a shard has `BLOCKS` of them.
+ROWS, BLOCKS = 256, 16
+BLOCK_SIZE = ROWS * 9000
+IMAGES_OF_A_PERSON = 16
 
 
 @contextmanager
 def measured(name: str) -> Iterator[None]:
-    wall, cpu = time.perf_counter(), time.process_time()
+    wall = time.perf_counter()
+    cpu = time.process_time()
     yield
     seconds = {"wall_s": round(time.perf_counter() - wall, 3), "cpu_s": round(time.process_time() - cpu, 3)}
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
@@ -52,19 +57,19 @@ def time_pack(count: int, folder: Path) -> None:
 
 
 def make_up_manifest(count: int, persons: bool, folder: Path) -> None:
-    """Shards of 4096 images, 16 for each person, as sparse files of the right size."""
+    """The shards are sparse files of the right size."""
     shards = []
-    for number in range(-(-count // 4096)):
-        digests = [hashlib.sha256(b"%d %d" % (number, block)).hexdigest() for block in range(16)]
-        weights = (16,) * 256 if persons else ()
-        blocks = tuple(Block(at * BLOCK_SIZE, BLOCK_SIZE, 256, digest, weights) for at, digest in enumerate(digests))
-        shards.append(Shard(f"shard-{number:06d}.tar", 16 * BLOCK_SIZE, blocks))
+    for number in range(math.ceil(count / (ROWS * BLOCKS))):
+        digests = [hashlib.sha256(b"%d %d" % (number, block)).hexdigest() for block in range(BLOCKS)]
+        weights = (IMAGES_OF_A_PERSON,) * ROWS if persons else ()
+        blocks = tuple(Block(at * BLOCK_SIZE, BLOCK_SIZE, ROWS, digest, weights) for at, digest in enumerate(digests))
+        shards.append(Shard(f"shard-{number:06d}.tar", BLOCKS * BLOCK_SIZE, blocks))
         with (folder / shards[-1].name).open("wb") as file:
             file.truncate(shards[-1].size)
-    total = 4096 * len(shards)
-    Manifest(classes=("a", "b"), count=total, persons=total // 16 if persons else None, shards=tuple(shards)).save(
-        folder
-    )
+    total = ROWS * BLOCKS * len(shards)
+    Manifest(
+        classes=("a", "b"), count=total, persons=total // IMAGES_OF_A_PERSON if persons else None, shards=tuple(shards)
+    ).save(folder)
     print(
         json.dumps({"images": total, "persons": persons, "bytes": (folder / "manifest.json").stat().st_size}),
         flush=True,

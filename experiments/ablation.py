@@ -26,7 +26,8 @@ VARIANTS: dict[str, dict[str, float]] = {
 
 
 def scores(folder: Path, variant: str, count: int, fidelity: int) -> dict[str, object]:
-    model, synthetic = folder / variant / "model", folder / variant / "synthetic"
+    model = folder / variant / "model"
+    synthetic = folder / variant / "synthetic"
     with patch.object(steered, "DESIGN", replace(steered.DESIGN, **VARIANTS[variant])):
         vpntk.fit(folder / "release", model)
     vpntk.sample(model, synthetic, count=count)

@@ -20,9 +20,12 @@ DIAGNOSES = ("normal", "pneumonia")
 def save_radiograph(path: Path, pixels: np.ndarray, patient: str) -> None:
     """As many X-ray units do: 12 bits, white at zero, with a window."""
     tags = pydicom.Dataset()
-    tags.SOPClassUID, tags.Modality, tags.PatientID = uid.ComputedRadiographyImageStorage, "CR", patient
+    tags.SOPClassUID = uid.ComputedRadiographyImageStorage
+    tags.Modality = "CR"
+    tags.PatientID = patient
     tags.set_pixel_data(4095 - np.rint(pixels / 255 * 4095).astype(np.uint16), "MONOCHROME1", 12)
-    tags.WindowCenter, tags.WindowWidth = 2048, 4096
+    tags.WindowCenter = 2048
+    tags.WindowWidth = 4096
     tags.save_as(path, enforce_file_format=True)
 
 

@@ -18,7 +18,8 @@ import torch
 from vpntk_dist import embed, predict
 from vpntk_dist.commands.compare.rows import read_features
 from vpntk_dist.commands.embed_settings import EmbedOptions
-from vpntk_dist.methods.rivals.mechanism import Mechanism, PrivateRows, calibrate_spends, load_rival
+from vpntk_dist.common.registry import RIVALS
+from vpntk_dist.methods.rivals.mechanism import Mechanism, PrivateRows, calibrate_spends
 from vpntk_dist.privacy.register import public_data
 from vpntk_shards import open_shards
 
@@ -29,7 +30,9 @@ def timed(work: Callable[..., Any], *arguments: Any, **keywords: Any) -> tuple[A
 
 
 def main(train: str, test: str, size: int, epsilon: float) -> None:
-    options, cpu, rival = EmbedOptions(epsilon=epsilon, size=size), torch.device("cpu"), load_rival("dp-sgd")
+    options = EmbedOptions(epsilon=epsilon, size=size)
+    cpu = torch.device("cpu")
+    rival = RIVALS.load("dp-sgd")
     with tempfile.TemporaryDirectory() as scratch, public_data():
         folder = Path(scratch)
         terms = {"epsilon": epsilon, "size": size, "unit": "image", "classes_are_public": True, "workers": 0}
@@ -39,7 +42,8 @@ def main(train: str, test: str, size: int, epsilon: float) -> None:
     print(f"predict: {100 * result.accuracy:.1f}%, {whole + scoring:.1f} CPU s", flush=True)
 
     shards = open_shards(train)
-    grey, classes = shards.manifest.grey, len(shards.manifest.classes)
+    grey = shards.manifest.grey
+    classes = len(shards.manifest.classes)
     (seen, unseen), reading = timed(lambda: [read_features(s, options, grey, cpu) for s in (shards, open_shards(test))])
     rows = PrivateRows(seen.values, seen.labels, seen.places.numpy(), classes)
     spends = calibrate_spends(options.guarantee(), rival.rate, rival.steps, mean=True)

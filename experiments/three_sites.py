@@ -18,12 +18,15 @@ SITES = ("north", "south", "east")
 
 def main(source: str) -> None:
     with tempfile.TemporaryDirectory() as scratch, public_data(), np.load(source) as arrays:
-        folder, images, labels = Path(scratch), arrays["train_images"], arrays["train_labels"]
+        folder = Path(scratch)
+        images = arrays["train_images"]
+        labels = arrays["train_labels"]
         classes = [str(label) for label in np.unique(labels)]
         vpntk.pack(source, folder / "test", split="test", classes=classes, grey=True)
         vpntk.plan(out=folder / "plan.json", classes=classes, epsilon=1, size=32, grey=True)
         for number, site in enumerate(SITES):
-            third, shards = slice(number, None, len(SITES)), folder / f"{site}-shards"
+            third = slice(number, None, len(SITES))
+            shards = folder / f"{site}-shards"
             np.savez(folder / f"{site}.npz", train_images=images[third], train_labels=labels[third])
             vpntk.pack(folder / f"{site}.npz", shards, classes=classes, grey=True)
             vpntk.embed(shards, folder / site, plan=folder / "plan.json")

@@ -9,7 +9,9 @@ from PIL import Image
 from support import charges, make_shards, pictures
 from vpntk_dist import UserError, compare, inspect
 from vpntk_dist.commands.compare import entrants
+from vpntk_dist.commands.compare.folder import KIND, RECORD, MethodFolder
 from vpntk_dist.common import locks
+from vpntk_dist.common.storage import write_json
 from vpntk_dist.methods.rivals import g_pate
 from vpntk_shards import open_shards
 
@@ -138,3 +140,13 @@ def test_grey_images_of_persons_with_one_unreadable(tmp_path, monkeypatch):
     assert open_shards(tmp_path / "out/public/datalens/synthetic").manifest.grey
     assert "<b>" not in (tmp_path / "out/public/samples.html").read_text()
     assert (inspect(result.ledger)["unit"], inspect(result.ledger)["adjacency"]) == ("person", "add-remove")
+
+
+def test_an_option_that_is_newer_than_a_folder_had_its_default_there(tmp_path):
+    folder = MethodFolder(tmp_path, "images")
+    folder.private.mkdir()
+    write_json(folder.private / RECORD, KIND, {"made": {"public/images/synthetic": {"count": 5}}})
+    folder.place("synthetic").mkdir(parents=True)
+    assert not folder.is_due("synthetic", {"count": 5, "format": "shards"})
+    with pytest.raises(UserError, match="another --format"):
+        folder.is_due("synthetic", {"count": 5, "format": "folders"})

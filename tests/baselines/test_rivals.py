@@ -6,8 +6,9 @@ import torch
 from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression
 
+from vpntk_dist.common.registry import RIVALS
 from vpntk_dist.methods.rivals import mechanism as mechanisms
-from vpntk_dist.methods.rivals.mechanism import Mechanism, PrivateRows, calibrate_spends, load_rival, rival_names
+from vpntk_dist.methods.rivals.mechanism import Mechanism, PrivateRows, calibrate_spends
 from vpntk_dist.privacy.accountant import Spend
 from vpntk_dist.privacy.calibration import Guarantee
 
@@ -19,7 +20,7 @@ SENSITIVITY = {"ndpdc": 2, "dp-sinkhorn": 4, "g-pate": (20 + 10 / 9) ** 0.5, "da
 
 
 def rows_for(name, pixels, labels, classes, units=None):
-    values = pixels if load_rival(name).side else torch.nn.functional.normalize(pixels.flatten(1).float())
+    values = pixels if RIVALS.load(name).side else torch.nn.functional.normalize(pixels.flatten(1).float())
     return PrivateRows(values, labels, np.arange(len(labels)) if units is None else units, classes)
 
 
@@ -29,12 +30,12 @@ def noise_images(count):
 
 
 def spends_for(name, sigma, rate, steps):
-    return [Spend(1e-3)] * (1 if load_rival(name).side else 2) + [Spend(sigma, rate, steps)]
+    return [Spend(1e-3)] * (1 if RIVALS.load(name).side else 2) + [Spend(sigma, rate, steps)]
 
 
-@pytest.mark.parametrize("name", rival_names())
+@pytest.mark.parametrize("name", RIVALS.names())
 def test_it_learns_the_digits_at_epsilon_10(name):
-    digits, rival = load_digits(), load_rival(name)
+    digits, rival = load_digits(), RIVALS.load(name)
     pixels, labels = torch.tensor(digits.images * 255 / 16).byte()[:, None], torch.tensor(digits.target)
     train, test = (rows_for(name, pixels[part], labels[part], 10) for part in (slice(1500), slice(1500, None)))
     torch.manual_seed(0)
@@ -58,11 +59,11 @@ def test_dp_sinkhorn_settles_on_the_data_where_it_smooths_its_gradient():
     mechanism = Mechanism(
         rows_for("dp-sinkhorn", pixels, labels, 2), [Spend(1e-3), Spend(1e-3, 1, 300)], "replace", CPU
     )
-    made = load_rival("dp-sinkhorn").train(mechanism)(labels)
+    made = RIVALS.load("dp-sinkhorn").train(mechanism)(labels)
     assert (made - (pixels / 127.5 - 1)).square().mean() < 0.05
 
 
-@pytest.mark.parametrize("name", rival_names())
+@pytest.mark.parametrize("name", RIVALS.names())
 def test_every_step_has_the_noise_that_was_charged_and_no_seed_repeats_it(name, monkeypatch):
     added, add_noise = [], mechanisms.add_noise
 
@@ -72,7 +73,7 @@ def test_every_step_has_the_noise_that_was_charged_and_no_seed_repeats_it(name, 
         return noisy
 
     monkeypatch.setattr(mechanisms, "add_noise", spy)
-    rival, results = load_rival(name), []
+    rival, results = RIVALS.load(name), []
     for _ in range(2):
         torch.manual_seed(0), np.random.seed(0)
         mechanism = Mechanism(rows_for(name, *noise_images(40), 2), spends_for(name, 3, rival.rate, 8), "replace", CPU)
@@ -84,13 +85,13 @@ def test_every_step_has_the_noise_that_was_charged_and_no_seed_repeats_it(name, 
     assert not torch.equal(*results)
 
 
-@pytest.mark.parametrize("name", rival_names())
+@pytest.mark.parametrize("name", RIVALS.names())
 def test_one_unit_moves_no_step_past_its_sensitivity(name, monkeypatch):
     """All runs get the same secret draws and the first run's answers, so that only the unit differs."""
     pixels, labels = noise_images(24)
     labels[:] = 0
     units = np.minimum(np.arange(24), 16)  # The last person has eight images.
-    exact, rival = [], load_rival(name)
+    exact, rival = [], RIVALS.load(name)
 
     def answer(value, noise_std):
         exact[-1].append(value.copy())

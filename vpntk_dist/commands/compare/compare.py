@@ -5,9 +5,8 @@ import logging
 from pathlib import Path
 
 from vpntk_dist.commands import command
-from vpntk_dist.commands.compare.cost import measured, read_cost
 from vpntk_dist.commands.compare.entrants import Entrant, RivalEntrant
-from vpntk_dist.commands.compare.folder import COST, EMPTY, KIND, RECORD, SCORES, MethodFolder
+from vpntk_dist.commands.compare.folder import COST, EMPTY, KIND, RECORD, SCORES, MethodFolder, measured, read_cost
 from vpntk_dist.commands.compare.pages import write_private_pages, write_public_pages
 from vpntk_dist.commands.compare.settings import CompareResult, CompareSettings
 from vpntk_dist.commands.run.chain import Chain
@@ -15,12 +14,11 @@ from vpntk_dist.commands.run.inputs import Inputs
 from vpntk_dist.commands.run.output_folder import claimed
 from vpntk_dist.common.errors import UserError, require_choice
 from vpntk_dist.common.ranks import Ranks
-from vpntk_dist.common.registry import PRESETS
+from vpntk_dist.common.registry import PRESETS, RIVALS
 from vpntk_dist.common.storage import Json, read_json, write_json
 from vpntk_dist.engine import presets
 from vpntk_dist.engine.prompts import load_prompt
 from vpntk_dist.evaluation.image_sets import pixel_batches
-from vpntk_dist.methods.rivals.mechanism import load_rival, rival_names
 from vpntk_dist.privacy.accountant import total_epsilon
 from vpntk_dist.privacy.custody import checked_guarantee, warn_custodian
 from vpntk_dist.privacy.ledger import Ledger
@@ -30,6 +28,8 @@ from vpntk_shards import ShardSet, open_shards, source_state
 logger = logging.getLogger("vpntk")
 #: What all methods in one folder have in common.
 _TERMS = ("epsilon", "delta", "unit", "adjacency", "size", "extractor", "steps", "count", "classifier", "seed")
+#: The test images are read once at this small side, only to find damage.
+_CHECKED_SIDE = 8
 _SHOWN = ("accuracy", "balanced_accuracy", "classifier", "trained", "size", "predict_accuracy")
 
 
@@ -51,11 +51,13 @@ def compare(settings: CompareSettings) -> CompareResult:
 
 
 def _compare(settings: CompareSettings, packing: Chain) -> CompareResult:
-    folder, options = MethodFolder(Path(settings.out)), packing.steps.embed
+    folder = MethodFolder(Path(settings.out))
+    options = packing.steps.embed
     train, real = packing.pack()
     if real is None:
         raise UserError("A comparison needs test images. Give --test, or split some off with --test-fraction.")
-    shards, test = open_shards(train), open_shards(real)
+    shards = open_shards(train)
+    test = open_shards(real)
     guarantee = checked_guarantee(shards, options)
     terms = {name: getattr(settings, name) for name in _TERMS} | {"unit": guarantee.unit}
     folder.require_terms(terms | {"state": source_state(train), "test": source_state(real)})
@@ -66,7 +68,7 @@ def _compare(settings: CompareSettings, packing: Chain) -> CompareResult:
     totals = _state_total(settings, entrants, [entrant for entrant in asked if not entrant.is_paid()], ledger)
     if unmade := [entrant for entrant in asked if not entrant.is_made()]:
         warn_custodian(shards, guarantee)
-        for _ in pixel_batches(test, 8):  # A damaged test set must not be found after the charge.
+        for _ in pixel_batches(test, _CHECKED_SIDE):  # A damaged test set must not be found after the charge.
             pass
         for entrant in unmade:
             entrant.rehearse()
@@ -85,14 +87,14 @@ def _compare(settings: CompareSettings, packing: Chain) -> CompareResult:
 
 
 def _require_method(name: str) -> None:
-    require_choice("--methods", name, [*PRESETS.names(), *rival_names()])
-    if name in rival_names() and (extra := load_rival(name).extra) and importlib.util.find_spec(extra) is None:
+    require_choice("--methods", name, [*PRESETS.names(), *RIVALS.names()])
+    if name in RIVALS.names() and (extra := RIVALS.load(name).extra) and importlib.util.find_spec(extra) is None:
         raise UserError(f"{name} needs {extra}. Install vpntk[{extra}], or leave it out of --methods.")
 
 
 def _chain(settings: CompareSettings, name: str) -> Chain:
     more: Json = {}
-    if name not in rival_names():
+    if name not in RIVALS.names():
         more["preset"] = name
         if load_prompt(presets.load_preset(name).prompt).output == "features":
             more["classifier"] = "linear"
@@ -102,7 +104,7 @@ def _chain(settings: CompareSettings, name: str) -> Chain:
 
 
 def _entrant(settings: CompareSettings, name: str, shards: ShardSet, test: ShardSet, ledger: Ledger) -> Entrant:
-    kind = RivalEntrant if name in rival_names() else Entrant
+    kind = RivalEntrant if name in RIVALS.names() else Entrant
     return kind(name, _chain(settings, name), shards, test, ledger)
 
 
@@ -115,7 +117,8 @@ def _state_total(settings: CompareSettings, entrants: list[Entrant], unpaid: lis
     """Say what the comparison costs, and refuse all of it if the budget would refuse its last method."""
     spends = [spend for entrant in unpaid for spend in entrant.spends]
     preview = ledger.preview(entrants[0].chain.steps.embed.guarantee(), settings.budget, spends)
-    before, total = preview["epsilon_spent"], _together(settings, entrants)
+    before = preview["epsilon_spent"]
+    total = _together(settings, entrants)
     after = preview["epsilon_after"] if unpaid else before
     logger.warning(
         f"This comparison spends ε = {total:.4g} in total at δ = {settings.delta:g}: ε = {settings.epsilon:g} for each "
@@ -150,7 +153,8 @@ def _publish(settings: CompareSettings, entrants: list[Entrant]) -> None:
     """The public side states its total at every moment at which it could be handed over."""
     public = Path(settings.out) / "public"
     if shown := [entrant for entrant in entrants if any((public / entrant.name).glob("[!.]*"))]:
-        guarantee, classes = shown[0].chain.steps.embed.guarantee(), shown[0].shards.manifest.classes
+        guarantee = shown[0].chain.steps.embed.guarantee()
+        classes = shown[0].shards.manifest.classes
         write_public_pages(public, [entrant.name for entrant in shown], guarantee, _together(settings, shown), classes)
 
 

@@ -21,6 +21,7 @@ from vpntk_dist.common import seeds
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.locks import holding
 from vpntk_dist.common.quiet import quiet
+from vpntk_dist.common.registry import RIVALS
 from vpntk_dist.common.storage import Json, new_folder, read_json, write_json
 from vpntk_dist.common.tensors import Tensors, read_tensors, write_tensors
 from vpntk_dist.engine.job import Job, homes
@@ -28,7 +29,7 @@ from vpntk_dist.engine.sampling import PREVIEW, PREVIEW_CLASSES, PREVIEW_COLUMNS
 from vpntk_dist.evaluation.image_sets import Rows
 from vpntk_dist.methods.classifier.rounds import has_classifier
 from vpntk_dist.methods.rivals.dp_sgd import Head
-from vpntk_dist.methods.rivals.mechanism import Mechanism, PrivateRows, Rival, calibrate_spends, load_rival
+from vpntk_dist.methods.rivals.mechanism import Mechanism, PrivateRows, Rival, calibrate_spends
 from vpntk_dist.privacy.accountant import Spend
 from vpntk_dist.privacy.ledger import Ledger
 from vpntk_dist.release.recipe import NO_EXTRACTOR
@@ -36,6 +37,13 @@ from vpntk_dist.release.release import Release
 from vpntk_shards import ShardSet, write_shards
 
 _CHARGE = "charge record"
+_REHEARSAL_ROWS = 8
+#: A private value is held as a byte and as floats.
+_MEMORY_PER_VALUE = 8
+#: The most that a tar's headers, its padding and a PNG's frame add to an image's bytes.
+_DISK_OVERHEAD = 6000
+#: The two rounds of a rival's charge.
+_TRAINING, _RESULT = 0, 1
 
 
 @dataclass(frozen=True)
@@ -57,7 +65,8 @@ class Entrant:
         if self.chain.place(RELEASE).exists():
             return True
         jobs = (folder for home in homes(self.shards) for folder in home.glob(".partial-*"))
-        begun, guarantee = self.chain.place(COST).parent.exists(), self.chain.steps.embed.guarantee()
+        begun = self.chain.place(COST).parent.exists()
+        guarantee = self.chain.steps.embed.guarantee()
         return begun and any(Job.paid(folder, self.ledger, guarantee) for folder in jobs)
 
     def is_made(self) -> bool:
@@ -70,10 +79,12 @@ class Entrant:
         self.chain.synthesise(self.shards.location)
 
     def score(self) -> Json:
-        scores, release = self.chain.score(self.shards.location, self.test.location), self.chain.place(RELEASE)
+        scores = self.chain.score(self.shards.location, self.test.location)
+        release = self.chain.place(RELEASE)
         if has_classifier(Release.load(release).recipe):
             with tempfile.TemporaryDirectory(dir=self.chain.folder.private) as scratch:
-                table, extractor = Path(scratch) / "labels.csv", self.chain.steps.fit.extractor
+                table = Path(scratch) / "labels.csv"
+                extractor = self.chain.steps.fit.extractor
                 predicted = predict(
                     release, self.test.location, table, extractor=None if extractor == NO_EXTRACTOR else extractor
                 )
@@ -90,11 +101,12 @@ class RivalEntrant(Entrant):
 
     @cached_property
     def rival(self) -> Rival:
-        return load_rival(self.name)
+        return RIVALS.load(self.name)
 
     @cached_property
     def spends(self) -> list[Spend]:
-        steps, rival = self.chain.steps, self.rival
+        steps = self.chain.steps
+        rival = self.rival
         return calibrate_spends(
             steps.embed.guarantee(), rival.rate, steps.fit.steps or rival.steps, mean=rival.side is None
         )
@@ -107,8 +119,11 @@ class RivalEntrant(Entrant):
 
     def rehearse(self) -> None:
         """Two steps on made-up rows of the real shape, after the checks of what the real rows will need."""
-        rival, manifest, steps = self.rival, self.shards.manifest, self.chain.steps
-        classes, channels = len(manifest.classes), 1 if manifest.grey else 3
+        rival = self.rival
+        manifest = self.shards.manifest
+        steps = self.chain.steps
+        classes = len(manifest.classes)
+        channels = 1 if manifest.grey else 3
         if classes > rival.most_classes:
             raise UserError(
                 f"{self.name} takes at most {rival.most_classes:,} classes, and there are {classes:,}. "
@@ -116,27 +131,29 @@ class RivalEntrant(Entrant):
             )
         units_of(self.shards, steps.embed.guarantee().unit)
         if rival.side is None:
-            values = torch.rand(8, self._test_features.values.shape[1])
+            values = torch.rand(_REHEARSAL_ROWS, self._test_features.values.shape[1])
         else:
-            values = torch.randint(256, (8, channels, *[rival.side(self._size)] * 2), dtype=torch.uint8)
-        if (needed := 8 * manifest.count * values[0].numel()) > psutil.virtual_memory().available:
+            side = rival.side(self._size)
+            values = torch.randint(256, (_REHEARSAL_ROWS, channels, side, side), dtype=torch.uint8)
+        needed = _MEMORY_PER_VALUE * manifest.count * values[0].numel()
+        if needed > psutil.virtual_memory().available:
             raise UserError(
                 f"{self.name} holds every image in memory, and the {needed / 1e9:.1f} GB for that are not free. "
                 "Choose a smaller --size, or leave it out of --methods."
             )
-        if shutil.disk_usage(self.chain.folder.private).free < (
-            room := steps.sample.count * (3 * self._size**2 + 6000)
-        ):
+        room = steps.sample.count * (3 * self._size**2 + _DISK_OVERHEAD)
+        if shutil.disk_usage(self.chain.folder.private).free < room:
             raise UserError(f"The disk lacks the {room / 1e6:,.0f} MB that {self.name} may write. Lower --count.")
         *first, training = self.spends
         with quiet():
-            rows = PrivateRows(values, torch.arange(8) % classes, np.arange(8), classes)
+            rows = PrivateRows(values, torch.arange(_REHEARSAL_ROWS) % classes, np.arange(_REHEARSAL_ROWS), classes)
             self._train(rows, [*first, replace(training, steps=2)], 1)
 
     def make(self) -> None:
         if not self.chain.place(RESULT).exists():
             self._release(self._rows())
-        result, classes = read_tensors(self.chain.place(RESULT)), self.shards.manifest.classes
+        result = read_tensors(self.chain.place(RESULT))
+        classes = self.shards.manifest.classes
         description = {
             "method": self.name,
             **asdict(self.chain.steps.embed.guarantee()),
@@ -159,7 +176,8 @@ class RivalEntrant(Entrant):
         if self.rival.side is not None:
             options = replace(self.chain.steps.evaluate, size=self._size).keywords()
             return evaluate(self._output, test=self.test.location, train=self.shards.location, **options)
-        test, classes = self._test_features, self.shards.manifest.classes
+        test = self._test_features
+        classes = self.shards.manifest.classes
         head = Head(test.values.shape[1], len(classes))
         head.load_state_dict(read_tensors(self._output / "classifier.safetensors"))
         with torch.no_grad():
@@ -167,29 +185,32 @@ class RivalEntrant(Entrant):
         return scores | {"classifier": "itself", "trained": "on the private images", "size": self._size}
 
     def _rows(self) -> PrivateRows:
-        options, manifest = self.chain.steps.embed, self.shards.manifest
+        options = self.chain.steps.embed
+        manifest = self.shards.manifest
         if self.rival.side is not None:
             return read_pixels(self.shards, self.rival.side(self._size), options.guarantee().unit)
         values, labels, places = read_features(self.shards, options, manifest.grey, self.chain.ranks.device)
-        return PrivateRows(
-            values, labels, units_of(self.shards, options.guarantee().unit)[places.numpy()], len(manifest.classes)
-        )
+        units = units_of(self.shards, options.guarantee().unit)
+        return PrivateRows(values, labels, units[places.numpy()], len(manifest.classes))
 
     def _release(self, rows: PrivateRows) -> None:
-        ledger, steps = self.ledger, self.chain.steps
-        guarantee, charge = steps.embed.guarantee(), self._pending()
+        ledger = self.ledger
+        steps = self.chain.steps
+        guarantee = steps.embed.guarantee()
+        charge = self._pending()
         with holding(Path(f"{ledger.path}.embed.lock"), self.chain.ranks, f"another release for {ledger.path}"):
             if charge is None:
                 charge = secrets.token_hex(16)
                 write_json(self.chain.place(CHARGE), _CHARGE, {"id": charge})
-                ledger.draw(charge, 0, guarantee, self.spends)
+                ledger.draw(charge, _TRAINING, guarantee, self.spends)
         write_json(self.chain.place(CHARGE), _CHARGE, {"id": charge, "record": ledger.public_record(charge)})
         result = self._train(rows, self.spends, steps.sample.count)
-        ledger.draw(charge, 1, guarantee)
+        ledger.draw(charge, _RESULT, guarantee)
         write_tensors(self.chain.place(RESULT), result)
 
     def _train(self, rows: PrivateRows, spends: list[Spend], count: int) -> Tensors:
-        options, device = self.chain.steps.embed, self.chain.ranks.device
+        options = self.chain.steps.embed
+        device = self.chain.ranks.device
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             torch.manual_seed(seeds.derive(self.name, options.seed))
             mechanism = Mechanism(rows, spends, options.adjacency, device)
@@ -208,9 +229,8 @@ class RivalEntrant(Entrant):
         rows = []
         for label in range(min(PREVIEW_CLASSES, len(self.shards.manifest.classes))):
             places = (result["labels"] == label).nonzero()[:PREVIEW_COLUMNS, 0]
-            first = (
-                enlarged({name: tensor[places] for name, tensor in result.items()}, self._size) if len(places) else ()
-            )
+            chosen = {name: tensor[places] for name, tensor in result.items()}
+            first = enlarged(chosen, self._size) if len(places) else ()
             rows.append([np.broadcast_to(image, (*image.shape[:2], 3)).copy() for image, _ in first])
         return rows
 

@@ -48,7 +48,8 @@ def write_rival_statement(folder: Path, description: Json) -> None:
     record = description["record"]
     notes = "".join(f"\n{note}\n" for note in fresh_starts(record))
     parts = "".join(f"| {s['steps']:,} | {s['rate']:g} | {s['sigma']:.6g} |\n" for s in description["spends"])
-    weak = f"\n**At ε above {WEAK_EPSILON}, this promise protects little.**\n" * (description["epsilon"] > WEAK_EPSILON)
+    is_weak = description["epsilon"] > WEAK_EPSILON
+    weak = f"\n**At ε above {WEAK_EPSILON}, this promise protects little.**\n" if is_weak else ""
     text = f"""# Privacy statement
 
 This folder was made by {description["method"]}, as part of a comparison.

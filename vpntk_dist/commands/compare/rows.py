@@ -15,6 +15,7 @@ from vpntk_dist.engine.weights import find_weights
 from vpntk_dist.evaluation.image_sets import Rows, feature_rows, joined, pixel_batches, pixel_rows
 from vpntk_dist.methods.classifier.rounds import WAVELET_WEIGHT
 from vpntk_dist.methods.classifier.scattering import Scattering
+from vpntk_dist.methods.rivals.generator import MID_GREY, padded
 from vpntk_dist.methods.rivals.mechanism import Mechanism, PrivateRows, Rival
 from vpntk_dist.release.recipe import NO_EXTRACTOR, ExtractorSpec
 from vpntk_shards import ShardSet, shard_hashes
@@ -23,6 +24,7 @@ from vpntk_shards import ShardSet, shard_hashes
 SIZE = 64
 #: An extractor is never fed at less than this side.
 LEAST_SIDE = 64
+#: Small images that are drawn or converted at once, and those that are held at full size.
 CHUNK, BATCH = 1024, 64
 
 
@@ -40,7 +42,8 @@ def units_of(shards: ShardSet, unit: str) -> np.ndarray:
 
 def read_pixels(shards: ShardSet, side: int, unit: str) -> PrivateRows:
     """An unreadable image is left out. A grey set has one channel."""
-    units, (pixels, labels, places) = units_of(shards, unit), pixel_rows(shards, side)
+    units = units_of(shards, unit)
+    pixels, labels, places = pixel_rows(shards, side)
     if shards.manifest.grey:
         pixels = torch.cat([_bytes(chunk.float().mean(3, keepdim=True)) for chunk in pixels.split(CHUNK)])
     values = pixels.permute(0, 3, 1, 2).contiguous()
@@ -49,10 +52,11 @@ def read_pixels(shards: ShardSet, side: int, unit: str) -> PrivateRows:
 
 def read_features(shards: ShardSet, options: EmbedOptions, grey: bool, device: torch.device) -> Rows:
     """What the classifier of `--preset images` reads: wavelets, and the extractor's features if one is named."""
-    size, scattering = options.size or SIZE, Scattering(1 if grey else 3).to(device)
+    size = options.size or SIZE
+    scattering = Scattering(1 if grey else 3).to(device)
 
     def wavelets(pixels: Tensor) -> Tensor:
-        images = F.pad(pixels.to(device).permute(0, 3, 1, 2) / 255, (0,) * 7 + (BATCH - len(pixels),))
+        images = padded(pixels.to(device).permute(0, 3, 1, 2) / 255, BATCH)
         with torch.no_grad():
             return scattering(images.mean(1, keepdim=True) if grey else images)[: len(pixels)].cpu()
 
@@ -82,7 +86,7 @@ def drawn_images(
     else:
         batches = list(spread_labels(mechanism.counts.cpu().double(), count, seed).split(CHUNK))
     with torch.no_grad():
-        images = [_bytes((draw(labels.to(mechanism.device)) + 1) * 127.5).cpu() for labels in batches]
+        images = [_bytes((draw(labels.to(mechanism.device)) + 1) * MID_GREY).cpu() for labels in batches]
     return {"images": torch.cat(images), "labels": torch.cat(batches)}
 
 

@@ -14,6 +14,7 @@ from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.storage import Json
 
 MAX_CELLS = 10_000
+MAX_REPEATS = 100
 #: As an axis, each of these goes only to the steps after the release, so that it costs no privacy.
 _AFTER = {"seed": ("fit", "sample", "evaluate"), "batch_size": ("fit",)}
 _PUBLISHED = "published"
@@ -27,7 +28,7 @@ class Grid(msgspec.Struct, forbid_unknown_fields=True):
     source: str | None = None
     test: str | None = None
     #: Each repeat has releases of its own, and so costs privacy.
-    repeats: Annotated[int, msgspec.Meta(ge=1, le=100)] = 1
+    repeats: Annotated[int, msgspec.Meta(ge=1, le=MAX_REPEATS)] = 1
     #: What all cells share.
     options: Json = {}
 
@@ -42,10 +43,9 @@ class Cell:
 
     def by_step(self) -> Json:
         """The options for `Steps.of`."""
-        options = {name: value for name, value in self.options.items() if name not in set(self.axes) & set(_AFTER)}
-        return {
-            f"{step}.{name}": self.axes[name] for name in _AFTER if name in self.axes for step in _AFTER[name]
-        } | options
+        routed = [name for name in _AFTER if name in self.axes]
+        shared = {name: value for name, value in self.options.items() if name not in routed}
+        return {f"{step}.{name}": self.axes[name] for name in routed for step in _AFTER[name]} | shared
 
     def matches(self, conditions: Sequence[str]) -> bool:
         """Whether each option that `OPTION=VALUE` conditions name has one of the values given for it."""

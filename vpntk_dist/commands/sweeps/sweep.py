@@ -29,7 +29,9 @@ def sweep(settings: SweepSettings) -> SweepResult:
 
     Releases that earlier sweeps left in `out` are used again. New images get the ledger `out/private/ledger.json`.
     """
-    ranks, file, out = Ranks.join(), Path(settings.file), Path(settings.out)
+    ranks = Ranks.join()
+    file = Path(settings.file)
+    out = Path(settings.out)
     grid, cells = ranks.each(lambda: read_grid(file))
     chains = ranks.each(lambda: _chains(settings, grid, cells, ranks))
     # By repeat first, so that an interrupted sweep has a figure in as many cells as it can.
@@ -40,7 +42,8 @@ def sweep(settings: SweepSettings) -> SweepResult:
     cost = ranks.main(lambda: _cost(chosen))
     if settings.dry_run:
         return SweepResult(cells=len(cells), runs=len(chosen), **cost)
-    names, stem = list(dict.fromkeys(name for cell in cells for name in cell.axes)), out / "private" / file.stem
+    names = list(dict.fromkeys(name for cell in cells for name in cell.axes))
+    stem = out / "private" / file.stem
 
     def report(plot: bool) -> list[Json]:
         files = [[chain.place(SCORES) for chain in own] for own in chains]
@@ -67,18 +70,16 @@ def sweep(settings: SweepSettings) -> SweepResult:
 
 def _chains(settings: SweepSettings, grid: Grid, cells: Sequence[Cell], ranks: Ranks) -> list[list[Chain]]:
     """For each cell, a chain for each repeat."""
-    file, out = Path(settings.file), Path(settings.out)
+    file = Path(settings.file)
+    out = Path(settings.out)
     source = settings.source or (grid.source and beside(file, grid.source))
     if not source:
         raise UserError(f"{file} names no images. Give them with --source.")
     if not any(cell.matches(settings.only) for cell in cells):
         raise UserError(f"No cell of {file} matches --only {','.join(settings.only)}. Write it as OPTION=VALUE.")
     inputs = Inputs(source, settings.test or (grid.test and beside(file, grid.test)), None, out)
-    flags = {
-        name: value
-        for name in ("ledger", "budget", "fresh_ledger", "cache")
-        if (value := getattr(settings, name)) is not None
-    }
+    given = {name: getattr(settings, name) for name in ("ledger", "budget", "fresh_ledger", "cache")}
+    flags = {name: value for name, value in given.items() if value is not None}
     steps = [Steps.of({"cache": out / "private" / "cache", **cell.by_step(), **flags}) for cell in cells]
     return [[Chain(inputs, own, SweepFolder(inputs, own, n), ranks) for n in range(grid.repeats)] for own in steps]
 
@@ -90,7 +91,8 @@ def _prepare(chains: Sequence[Chain]) -> None:
         raise UserError(
             "A ledger counts with one unit and one adjacency, and these cells have several. Sweep them apart."
         )
-    packed, rehearsed = {}, set()
+    packed = {}
+    rehearsed = set()
     for chain in chains:
         steps = chain.steps
         if steps.pack not in packed:

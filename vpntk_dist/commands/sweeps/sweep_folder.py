@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from vpntk_dist.commands import format1
 from vpntk_dist.commands.fit import check_fit
 from vpntk_dist.commands.run.chain import MODEL, RELEASE, SCORES, SHARDS, STATE, SYNTHETIC, TEST
 from vpntk_dist.commands.run.inputs import Inputs, absolute, is_packed
@@ -18,14 +19,22 @@ from vpntk_dist.release.recipe import NO_EXTRACTOR
 RECORD, KIND = "sweep.json", "sweep record"
 _STEP_OF = {SHARDS: "pack", RELEASE: "embed", MODEL: "fit", SYNTHETIC: "sample", SCORES: "evaluate"}
 _PUBLIC = (RELEASE, MODEL, SYNTHETIC)
-#: Under format 1, an output's name was a digest of the source's path and of these options.
-_FORMAT_1 = {
-    "pack": ("task", "split", "labels", "classes", "persons", "shard_size", "test_fraction"),
-    "embed": ("epsilon", "delta", "preset", "size", "extractor", "seed", "unit", "adjacency"),
-    "fit": ("steps", "seed", "generator", "prompt", "kappa", "lr", "alpha", "loss", "optimizer", "bank", "extractor"),
-    "sample": ("count", "seed", "format", "generator"),
-    "evaluate": ("classifier", "size", "extractor", "fidelity", "fidelity_extractor", "seed"),
-}
+#: The prompt's settings that are always in a model's key. One that is added to them would rename every model.
+_FIT_KEY = (
+    "steps",
+    "batch_size",
+    "lr",
+    "loss",
+    "optimizer",
+    "kappa",
+    "alpha",
+    "seed",
+    "bank",
+    "parts",
+    "surrogate",
+    "decay",
+)
+_KEY_LENGTH = 16
 
 
 @dataclass(frozen=True)
@@ -48,18 +57,18 @@ class SweepFolder:
         if made == TEST:
             shards = self.place(SHARDS).name.removeprefix("shards-")
             given = [path and absolute(path) for path in (self.inputs.test, self.inputs.test_labels)]
-            return self.private / f"test-{shards if self.steps.pack.test_fraction else digest([shards, given])[:16]}"
+            name = shards if self.steps.pack.test_fraction else digest([shards, given])[:_KEY_LENGTH]
+            return self.private / f"test-{name}"
         if (older := self._path(made, self._format_1_keys[made])).exists():
             return older
         if made not in _PUBLIC:
             return self._path(made, self.keys[made])
-        numbers = self._read().get(made, [])
-        return self._path(
-            made, str((numbers.index(self.keys[made]) if self.keys[made] in numbers else len(numbers)) + 1)
-        )
+        keys = [*self._read().get(made, []), self.keys[made]]
+        return self._path(made, str(keys.index(self.keys[made]) + 1))
 
     def is_due(self, made: str, options: Json) -> bool:
-        place, record = self.place(made), self._read()
+        place = self.place(made)
+        record = self._read()
         states = record.get("states", {})
         if place.exists():
             if states.get(place.name, options.get(STATE)) != options.get(STATE):
@@ -76,39 +85,34 @@ class SweepFolder:
     @cached_property
     def keys(self) -> dict[str, str]:
         """Each covers those before it. A default and the same value spelt out give one key."""
-        steps, preset = self.steps, load_preset(self.steps.embed.preset)
+        steps = self.steps
+        preset = load_preset(self.steps.embed.preset)
         prompt, settings = check_fit(steps.fit, steps.embed.preset)
-        size, extractor = steps.embed.size or preset.size, steps.embed.extractor or preset.extractor or NO_EXTRACTOR
+        size = steps.embed.size or preset.size
+        extractor = steps.embed.extractor or preset.extractor or NO_EXTRACTOR
         judge = "linear" if load_prompt(prompt).output == "features" else "cnn"
         filled: dict[str, Json] = {
             "pack": {"split": steps.pack.split or "train"},
             "embed": {"size": size, "extractor": extractor, "unit": steps.embed.unit or "image", "repeat": self.repeat},
-            "fit": {**vars(settings), "prompt": prompt, "extractor": None},
+            "fit": {name: getattr(settings, name) for name in _FIT_KEY} | {"prompt": prompt, "extractor": None},
             "evaluate": {
                 "size": steps.evaluate.size or size,
                 "classifier": steps.evaluate.classifier or judge,
                 "test": self.inputs.test and absolute(self.inputs.test),
             },
         }
-        keys, key = {}, absolute(self.inputs.source)
+        keys = {}
+        key = absolute(self.inputs.source)
         for made, step in _STEP_OF.items():
-            key = keys[made] = digest([key, _changed(getattr(steps, step)) | filled.get(step, {})])[:16]
+            key = keys[made] = digest([key, _changed(getattr(steps, step)) | filled.get(step, {})])[:_KEY_LENGTH]
         return keys
 
     @cached_property
     def _format_1_keys(self) -> dict[str, str]:
-        """An option that format 1 lacked changes the key, so that nothing made without it is taken."""
-        steps, keys, key = self.steps, {}, absolute(self.inputs.source)
-        preset = "painter" if steps.embed.preset == "images" else steps.embed.preset
-        prompt = load_prompt(steps.fit.prompt or load_preset(preset).prompt)
-        defaults = {"size": load_preset(preset).size, **vars(prompt.defaults)}
-        more = {"embed": self.repeat, "evaluate": self.inputs.test and absolute(self.inputs.test)}
-        for made, step in _STEP_OF.items():
-            options = getattr(steps, step)
-            given = {name: options.decisive()[name] for name in _FORMAT_1[step]} | _changed(options)
-            spelt = {name: str(defaults.get(name) if value is None else value) for name, value in given.items()}
-            key = keys[made] = digest([key, spelt, more.get(step)])[:16]
-        return keys
+        changed = {step: _changed(getattr(self.steps, step)) for step in _STEP_OF.values()}
+        test = self.inputs.test and absolute(self.inputs.test)
+        keys = format1.sweep_keys(self.steps, changed, absolute(self.inputs.source), test, self.repeat)
+        return {made: keys[step] for made, step in _STEP_OF.items()}
 
     def _path(self, made: str, name: str) -> Path:
         if made == SCORES:

@@ -15,6 +15,8 @@ from vpntk_dist.common.storage import Json, write_bytes
 
 NOT_RUN = "not run"
 _NOTE = "Private: measured on real test images, and outside the guarantee. Accuracy in percent, mean ± deviation."
+#: The plot, in inches.
+_WIDTH, _MARGINS, _ROW_HEIGHT, _MOST_HEIGHT = 8, 1.6, 0.28, 60
 #: Different judges never share a column.
 _COLUMNS = {"cnn": "CNN from scratch", "resnet": "ResNet from scratch", "linear": "through an extractor"}
 
@@ -46,7 +48,7 @@ def _markdown(title: str, names: Sequence[str], rows: Sequence[Json]) -> str:
 
     def score(row: Json, column: str) -> str:
         if row["trained"] != column:
-            return NOT_RUN * (row["runs"] == 0)
+            return "" if row["runs"] else NOT_RUN
         return f"{100 * row['accuracy']:.1f}" + (f" ± {100 * row['deviation']:.1f}" if row["runs"] > 1 else "")
 
     lines = [
@@ -60,7 +62,8 @@ def _markdown(title: str, names: Sequence[str], rows: Sequence[Json]) -> str:
 
 
 def _plot(title: str, names: Sequence[str], rows: Sequence[Json]) -> bytes:
-    figure, buffer = Figure((8, min(60, 1.6 + 0.28 * len(rows))), layout="constrained"), io.BytesIO()
+    height = min(_MOST_HEIGHT, _MARGINS + _ROW_HEIGHT * len(rows))
+    figure = Figure((_WIDTH, height), layout="constrained")
     axes = figure.add_subplot(xlabel="accuracy on real test images, %", ylim=(len(rows), -1))
     axes.set_title(title, parse_math=False)
     for column in _COLUMNS.values():
@@ -73,12 +76,15 @@ def _plot(title: str, names: Sequence[str], rows: Sequence[Json]) -> bytes:
     axes.set_yticks(range(len(rows)), labels, parse_math=False)
     axes.grid(color="#e6e6e6")
     figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=140)
     return buffer.getvalue()
 
 
 def _label(value: object) -> str:
-    return "" if value is None else f"{value:g}" if isinstance(value, float) else str(value)
+    if value is None:
+        return ""
+    return f"{value:g}" if isinstance(value, float) else str(value)
 
 
 def _escaped(text: str) -> str:

@@ -14,12 +14,18 @@ from torch import Tensor
 
 from vpntk_dist.methods.rivals.generator import half_side
 from vpntk_dist.methods.rivals.mechanism import Mechanism, Rival
-from vpntk_dist.methods.rivals.teachers import Teachers, follow
+from vpntk_dist.methods.rivals.teachers import Teachers, affordable, follow
 
-#: k as a fraction of the pixels, and the size from which a coordinate's sign is certain.
-KEPT, CLIP, STRIDE = 0.25, 0.25, 0.4
-#: The noise as a multiple of the voters, and the threshold as a multiple of the noise.
-NOISE, THRESHOLD = 1.25, 0.56
+#: k, as a fraction of the pixels.
+KEPT = 0.25
+#: The size from which a coordinate's sign is certain.
+CLIP = 0.25
+#: How far the first answers move a pixel.
+STRIDE = 0.4
+#: As a multiple of the voters.
+NOISE = 1.25
+#: As a multiple of the noise.
+THRESHOLD = 0.56
 
 
 def train(mechanism: Mechanism) -> Callable[[Tensor], Tensor]:
@@ -32,8 +38,7 @@ def train(mechanism: Mechanism) -> Callable[[Tensor], Tensor]:
         noisy = mechanism.release_votes(votes, sensitivity)
         return noisy.sign() * (noisy.abs() > THRESHOLD * mechanism.spend.sigma * sensitivity)
 
-    precision = mechanism.spend.steps / mechanism.spend.sigma**2
-    wanted = precision * (NOISE * float(teachers.voters.mean()) / sensitivity) ** 2
+    wanted = affordable(mechanism, teachers, NOISE, sensitivity)
     return follow(mechanism, "datalens", wanted, ask, STRIDE)
 
 

@@ -14,7 +14,12 @@ from torch import Tensor, nn
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.methods.rivals.mechanism import Mechanism, Rival
 
-CLIP, MOMENTUM, CONSTANT = 0.25, 0.9, 0.1
+CLIP = 0.25
+MOMENTUM = 0.9
+#: The value of the column that stands for the bias.
+CONSTANT = 0.1
+#: The weights are averaged from this part of the steps on.
+AVERAGED_FROM = 0.7
 #: The step size is the largest at which all noise moves a logit by `LOGIT_NOISE`, and at most `RATE` on the mean.
 LOGIT_NOISE, RATE = 2.5, 80
 #: Covers the rounding of Opacus's fp32 norms and sums.
@@ -48,20 +53,19 @@ def train(mechanism: Mechanism) -> Head:
 
     head = Head(mechanism.rows.values.shape[1], mechanism.rows.classes).to(mechanism.device)
     head.centre.copy_(mechanism.mean())
-    steps, batch = mechanism.spend.steps, float(mechanism.counts.sum()) * mechanism.spend.rate
+    steps = mechanism.spend.steps
+    batch = float(mechanism.counts.sum()) * mechanism.spend.rate
     pace = min(LOGIT_NOISE / (mechanism.noise_std * CLIP * steps**0.5), RATE / (batch * CLIP)) * (1 - MOMENTUM)
-    model, plain = (
-        GradSampleModule(head.linear, loss_reduction="sum"),
-        torch.optim.SGD(head.parameters(), pace, MOMENTUM),
-    )
+    model = GradSampleModule(head.linear, loss_reduction="sum")
     optimizer = SecretOptimizer(
-        plain,
+        torch.optim.SGD(head.parameters(), pace, MOMENTUM),
         noise_multiplier=mechanism.noise_std,
         max_grad_norm=CLIP * SHRINK,
         expected_batch_size=None,
         loss_reduction="sum",
     )
-    held, averaged = max(1, VALUES // head.linear.weight.numel()), torch.optim.swa_utils.AveragedModel(head)
+    held = max(1, VALUES // head.linear.weight.numel())
+    averaged = torch.optim.swa_utils.AveragedModel(head)
     with Ranks.alone().progress("dp-sgd", steps, "step") as bar, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Full backward hook")  # Opacus's hooks set it off on any first layer.
         for step in range(steps):
@@ -72,7 +76,7 @@ def train(mechanism: Mechanism) -> Head:
                 optimizer.signal_skip_step(start + held < len(labels))
                 optimizer.step()
                 optimizer.zero_grad()
-            if step >= int(0.7 * steps):
+            if step >= int(AVERAGED_FROM * steps):
                 averaged.update_parameters(head)
             bar.update()
     return cast(Head, averaged.module)

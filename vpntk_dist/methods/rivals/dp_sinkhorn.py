@@ -2,7 +2,7 @@
 
 A generator descends the semi-debiased Sinkhorn loss 2 W(X[:n], Y) − W(X[:n], X[m:]), for a Poisson sample Y and n + m
 generated images X. The gradient at the first n is clipped as one vector and released. One real image can change the
-whole transport plan, and so move that vector across the ball: by 2.
+whole coupling, and so move that vector across the ball: by 2.
 """
 
 from collections.abc import Callable
@@ -25,10 +25,13 @@ CLIP = 0.1
 REACH, NETWORK_REACH = 0.6, 0.25
 #: From this side the noisy gradient is smoothed, as a convolutional generator would smooth it.
 SMOOTH_FROM = 16
+#: Floors that keep the iteration from dividing by zero, and fp32 from slow subnormal numbers.
+_LEAST_EXPONENT, _LEAST_MASS = -100, 1e-20
 
 
 def train(mechanism: Mechanism) -> Callable[[Tensor], Tensor]:
-    steps, counts = mechanism.spend.steps, mechanism.counts
+    steps = mechanism.spend.steps
+    counts = mechanism.counts
     generator = Generator(mechanism.rows.classes, mechanism.rows.values.shape[1:]).to(mechanism.device)
     pictures, *network = generator.parameters()
     groups = [{"params": [pictures], "lr": REACH / steps**0.5}, {"params": network, "lr": NETWORK_REACH / steps**0.5}]
@@ -41,8 +44,10 @@ def train(mechanism: Mechanism) -> Callable[[Tensor], Tensor]:
             labels = torch.multinomial(counts, n, replacement=True)
             labels = torch.cat([labels, labels[:m]])
             images = generator(labels)
-            x, (real, real_labels) = images.detach(), mechanism.sample()
-            gradient, coupling = torch.zeros_like(x), _coupling(x[:n], labels[:n], x[m:], labels[m:])
+            x = images.detach()
+            real, real_labels = mechanism.sample()
+            gradient = torch.zeros_like(x)
+            coupling = _coupling(x[:n], labels[:n], x[m:], labels[m:])
             gradient[:n] -= _pull(coupling, x[:n], x[m:])
             gradient[m:] -= _pull(coupling.T, x[m:], x[:n])
             if len(real):
@@ -53,9 +58,8 @@ def train(mechanism: Mechanism) -> Callable[[Tensor], Tensor]:
             if generator.shape[-1] >= SMOOTH_FROM:
                 crossed = _smoothed(crossed)
             # The other m never meet a real image, so they need no noise.
-            images.backward(
-                torch.cat([crossed.flatten(1), clipped(gradient[n:].view(1, -1)).view_as(x[n:]).float() * DEBIAS])
-            )
+            uncrossed = clipped(gradient[n:].view(1, -1)).view_as(x[n:]).float() * DEBIAS
+            images.backward(torch.cat([crossed.flatten(1), uncrossed]))
             optimizer.step()
             optimizer.zero_grad()
             schedule.step()
@@ -69,15 +73,15 @@ def _smoothed(maps: Tensor) -> Tensor:
 
 
 def _coupling(x: Tensor, x_labels: Tensor, y: Tensor, y_labels: Tensor) -> Tensor:
-    """The entropic transport plan [len(x), len(y)] between two uniform sets."""
+    """The entropic optimal coupling [len(x), len(y)] between two uniform sets."""
     cost = (-2 * x @ y.T).add_(y.square().sum(1)) + 2 * LABEL**2 * (x_labels[:, None] != y_labels)
     cost = cost - cost.amin(1, keepdim=True)  # A constant in a row or a column does not change the coupling.
-    kernel = ((cost.amin(0) - cost).double() / (ENTROPY * x.shape[1])).clamp_min(-100).exp()
+    kernel = ((cost.amin(0) - cost).double() / (ENTROPY * x.shape[1])).clamp_min(_LEAST_EXPONENT).exp()
     u = kernel.new_ones(len(x))
     for _ in range(ITERATIONS):
         v = (u @ kernel).reciprocal()
         u = (kernel @ v).reciprocal()
-    return (u[:, None] * kernel * v / len(x)).clamp_min(1e-20).float()
+    return (u[:, None] * kernel * v / len(x)).clamp_min(_LEAST_MASS).float()
 
 
 def _pull(coupling: Tensor, x: Tensor, y: Tensor) -> Tensor:

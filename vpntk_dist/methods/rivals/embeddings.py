@@ -68,7 +68,8 @@ class Hermite(View):
 
     def __init__(self, spec: ViewSpec, shape: tuple[int, ...], seed: int) -> None:
         super().__init__(spec, shape, seed)
-        count, terms = spec.options.get("pairs", 0), spec.options["order"] + 1
+        count = spec.options.get("pairs", 0)
+        terms = spec.options["order"] + 1
         places = (seeds.uniform((2, count), seed, spec.name).double() + 1) / 2 * self.width
         self.register_buffer("pairs", places.long())
         self.dim = count * terms**2 if count else self.width * terms

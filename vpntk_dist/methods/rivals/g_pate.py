@@ -13,9 +13,12 @@ from torch import Tensor
 
 from vpntk_dist.methods.rivals.generator import half_side
 from vpntk_dist.methods.rivals.mechanism import Mechanism, Rival
-from vpntk_dist.methods.rivals.teachers import Teachers, follow
+from vpntk_dist.methods.rivals.teachers import Teachers, affordable, follow
 
-DIMENSIONS, BINS, CLIP, STRIDE = 10, 10, 0.02, 1.0
+#: A gradient is projected to so many dimensions. In each, the bins divide the range ±`CLIP`.
+DIMENSIONS, BINS, CLIP = 10, 10, 0.02
+#: How far the first answers move an image of `STRIDE_PIXELS`. Larger ones move by the root of their size.
+STRIDE, STRIDE_PIXELS = 1.0, 64
 #: The threshold and the counts' noise, as fractions of the voters, and how much noisier the threshold's test is.
 THRESHOLD, NOISE, TEST_NOISE = 0.5, 0.25, 3
 #: In each dimension, a teacher takes a vote from one bin and gives it to another, and moves the largest count by 1.
@@ -28,12 +31,13 @@ def train(mechanism: Mechanism) -> Callable[[Tensor], Tensor]:
     def ask(image: Tensor, label: int, fakes: Tensor) -> Tensor:
         basis = torch.randn(teachers.pixels, DIMENSIONS, device=image.device) / teachers.pixels**0.5
         noisy = mechanism.release_votes(tally(teachers.gradients(image, label, fakes, basis)), SENSITIVITY)
-        confident = noisy[:, -1] * TEST_NOISE >= THRESHOLD * teachers.voters[label]
-        return basis @ (confident * ((noisy[:, :-1].argmax(1) + 0.5) * 2 / BINS - 1))
+        counts, largest = noisy.split([BINS, 1], 1)
+        confident = largest[:, 0] * TEST_NOISE >= THRESHOLD * teachers.voters[label]
+        bin_centres = (counts.argmax(1) + 0.5) * 2 / BINS - 1
+        return basis @ (confident * bin_centres)
 
-    precision = mechanism.spend.steps / mechanism.spend.sigma**2
-    wanted = precision * (NOISE * float(teachers.voters.mean()) / SENSITIVITY) ** 2
-    return follow(mechanism, "g-pate", wanted, ask, STRIDE * (teachers.pixels / 64) ** 0.5)
+    wanted = affordable(mechanism, teachers, NOISE, SENSITIVITY)
+    return follow(mechanism, "g-pate", wanted, ask, STRIDE * (teachers.pixels / STRIDE_PIXELS) ** 0.5)
 
 
 def tally(gradients: Tensor) -> Tensor:

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vpntk_dist.common.registry import RIVALS
 from vpntk_dist.privacy.accountant import Spend, calibrate
 from vpntk_dist.privacy.calibration import SENSITIVITY, Guarantee
 from vpntk_dist.privacy.noise import add_noise, secret_generator
@@ -17,6 +16,8 @@ from vpntk_dist.privacy.noise import add_noise, secret_generator
 COUNT_SHARE, MEAN_SHARE = 0.02, 0.05
 #: Covers the rounding of a float64 norm and of the sum that follows.
 SHRINK = 1 - 1e-9
+#: Rows that are held in float64 at once.
+_ROWS = 4096
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,8 @@ class PrivateRows:
 
 def calibrate_spends(guarantee: Guarantee, rate: float, steps: int, mean: bool = False) -> list[Spend]:
     """What the counts, the mean if it is wanted, and the training may spend."""
-    first = [Spend(guarantee.sigma / math.sqrt(share)) for share in (COUNT_SHARE, MEAN_SHARE)[: 1 + mean]]
+    shares = [COUNT_SHARE, MEAN_SHARE] if mean else [COUNT_SHARE]
+    first = [Spend(guarantee.sigma / math.sqrt(share)) for share in shares]
     return [*first, calibrate(guarantee, rate, steps, first)]
 
 
@@ -47,15 +49,21 @@ class Mechanism:
     """Making one releases the class counts, so the ledger is charged first."""
 
     def __init__(self, rows: PrivateRows, spends: Sequence[Spend], adjacency: str, device: torch.device) -> None:
-        self.rows, self.device, self.secret = rows, device, secret_generator()
+        self.rows = rows
+        self.device = device
+        self.secret = secret_generator()
         counting, *self._centring, self.spend = spends
-        self._sensitivity, self._drawn, self._sampled = SENSITIVITY[adjacency], 0, False
+        self._sensitivity = SENSITIVITY[adjacency]
+        self._drawn = 0
+        self._sampled = False
         _, self._unit_of, self._sizes = np.unique(rows.units, return_inverse=True, return_counts=True)
-        self._by_unit, self._starts = self._unit_of.argsort(kind="stable"), self._sizes.cumsum() - self._sizes
+        self._by_unit = self._unit_of.argsort(kind="stable")
+        self._starts = self._sizes.cumsum() - self._sizes
         exact = np.bincount(rows.labels.numpy(), SHRINK / self._sizes[self._unit_of], rows.classes)
         noise_std = counting.sigma * self._sensitivity
+        noisy = torch.from_numpy(add_noise(exact, noise_std))
         #: Noisy units in each class, floored at their noise. The only sizes that a method may know.
-        self.counts = torch.from_numpy(add_noise(exact, noise_std)).clamp_min(max(1, noise_std)).float().to(device)
+        self.counts = noisy.clamp_min(max(1, noise_std)).float().to(device)
 
     @property
     def noise_std(self) -> float:
@@ -64,9 +72,10 @@ class Mechanism:
 
     def mean(self) -> Tensor:
         """The noisy mean of the clipped features, with each unit weighing 1. There is one only."""
-        noise_std, total = self._centring.pop().sigma * self._sensitivity, torch.zeros(1, dtype=torch.float64)
+        noise_std = self._centring.pop().sigma * self._sensitivity
+        total = torch.zeros(1, dtype=torch.float64)
         weights = torch.from_numpy(1 / self._sizes[self._unit_of])
-        for values, parts in zip(self.rows.values.split(4096), weights.split(4096), strict=True):
+        for values, parts in zip(self.rows.values.split(_ROWS), weights.split(_ROWS), strict=True):
             total = total + parts @ clipped(values)
         return torch.from_numpy(add_noise(total.numpy(), noise_std)).float().to(self.device) / self.counts.sum()
 
@@ -123,11 +132,3 @@ class Rival:
     per_class: int | None = None
     #: The optional package that it needs, which is also the name of the extra.
     extra: str | None = None
-
-
-def rival_names() -> list[str]:
-    return RIVALS.names()
-
-
-def load_rival(name: str) -> Rival:
-    return RIVALS.load(name)

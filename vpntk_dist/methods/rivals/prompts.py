@@ -1,5 +1,6 @@
 """The generators that are trained on the rivals' embeddings."""
 
+import math
 from typing import Self
 
 import torch
@@ -14,11 +15,15 @@ from vpntk_dist.engine.objective import Objective, released_targets
 from vpntk_dist.engine.prompts import Context, Prompt, Settings
 from vpntk_dist.methods.rivals.embeddings import Fourier
 
-_HIDDEN, _CHANNELS = 200, 16
+_HIDDEN = 200
+#: Of the maps before each enlargement.
+_CHANNELS, _FINE_CHANNELS = 16, 8
+#: The network draws at no more than this side, and its two enlargements start from a quarter of it.
+_MOST_SIDE = 64
 
 
 class Convnet(Prompt):
-    """The baselines' generator: a small class-conditional network, trained from scratch.
+    """The rivals' generator: a small class-conditional network, trained from scratch.
 
     Two linear layers and two enlarging convolutions. Norms are taken within a row, never over the batch.
     """
@@ -28,7 +33,7 @@ class Convnet(Prompt):
 
     def __init__(self, config: Json) -> None:
         super().__init__(config)
-        side = -(-min(config["size"], 64) // 4)
+        side = math.ceil(min(config["size"], _MOST_SIDE) / 4)
         self.classes = nn.Embedding(config["classes"], _HIDDEN)
         self.code = nn.Linear(self.noise_dim, _HIDDEN, bias=False)
         self.body = nn.Sequential(
@@ -38,7 +43,8 @@ class Convnet(Prompt):
             nn.LayerNorm(_CHANNELS * side**2),
             nn.Unflatten(1, (_CHANNELS, side, side)),
         )
-        self.first, self.second = nn.Conv2d(_CHANNELS, 8, 5, padding=2), nn.Conv2d(8, 3, 5, padding=2)
+        self.first = nn.Conv2d(_CHANNELS, _FINE_CHANNELS, 5, padding=2)
+        self.second = nn.Conv2d(_FINE_CHANNELS, 3, 5, padding=2)
 
     @classmethod
     def start(cls, context: Context) -> Self:
@@ -53,6 +59,7 @@ class Convnet(Prompt):
         return resize(images, self.config["size"])
 
 
+#: The length of the critic's step.
 _STEP = 0.01
 #: The most that a log-weight may be. With more pixels than frequencies, a free critic puts all its weight on one.
 _REACH = 1.0
@@ -86,7 +93,7 @@ class Reweighted(Objective):
 
 
 class Critic(Convnet):
-    """PEARL: the baselines' generator, against a critic that weights the frequencies where it errs most."""
+    """PEARL: the rivals' generator, against a critic that weights the frequencies where it errs most."""
 
     def objective(self, context: Context) -> Objective:
         if not isinstance(view := context.feature_map.views.get("fourier"), Fourier):

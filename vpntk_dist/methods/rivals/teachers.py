@@ -6,6 +6,7 @@ it to the teacher's own images near it. A teacher without an image of the class 
 """
 
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,29 +16,52 @@ from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.methods.rivals.generator import Generator, signed
 from vpntk_dist.methods.rivals.mechanism import Mechanism
 
-#: A teacher has at least about `UNITS` units, and all teachers' gradients at one image hold at most `VALUES` values.
-UNITS, MOST_TEACHERS, VALUES = 4, 4000, 2**21
-#: The kernel's variance, for each pixel, and the generated images of a class that a teacher compares with.
-BANDWIDTH, FAKES = 0.02, 32
-#: The generator is moved after this many queries, by this many steps of Adam.
-BATCH, FITS, LEARNING_RATE = 20, 10, 0.02
+#: A teacher has at least about so many units.
+UNITS = 4
+MOST_TEACHERS = 4000
+#: The most values in all teachers' gradients at one image.
+VALUES = 2**21
+#: The kernel's variance, for each pixel.
+BANDWIDTH = 0.02
+#: The generated images of a class that a teacher compares with.
+FAKES = 32
+#: The generator is moved after at most `BATCH` queries, and at least `MOVES` times if the classes allow.
+BATCH, MOVES = 20, 50
+#: Each move is so many steps of Adam.
+FITS = 10
+LEARNING_RATE = 0.02
+#: For each class.
+FEWEST_QUERIES = 4
+
+
+class _ClassImages(NamedTuple):
+    """One class's private images, sorted by teacher."""
+
+    images: Tensor
+    squared_norms: Tensor
+    #: Each image's teacher, counted among those that have the class, and where each teacher's images start.
+    owners: Tensor
+    starts: Tensor
 
 
 class Teachers:
     def __init__(self, mechanism: Mechanism) -> None:
-        rows, counts, device = mechanism.rows, mechanism.counts, mechanism.device
+        rows = mechanism.rows
+        counts = mechanism.counts
+        device = mechanism.device
         self.pixels = rows.values.shape[1:].numel()
         count = max(1, min(int(counts.sum()) // UNITS, MOST_TEACHERS, VALUES // self.pixels))
         #: How many teachers should have an image of each class, by the noisy counts.
         self.voters = -count * torch.expm1(-counts / count)
-        parts, self._classes = mechanism.partition(count), []
+        parts = mechanism.partition(count)
+        self._classes: list[_ClassImages] = []
         for label in range(rows.classes):
             places = (rows.labels == label).nonzero()[:, 0]
             owners, order = parts[places].sort()
             _, owners, sizes = owners.unique_consecutive(return_inverse=True, return_counts=True)
             images = signed(rows.values[places[order]].flatten(1))
             held = images, images.square().sum(1), owners, sizes.cumsum(0) - sizes
-            self._classes.append([tensor.to(device) for tensor in held])
+            self._classes.append(_ClassImages(*(tensor.to(device) for tensor in held)))
 
     def gradients(self, image: Tensor, label: int, fakes: Tensor, basis: Tensor | None = None) -> Tensor:
         """Private: one row for each teacher that votes. With `basis` [pixels, k], in those coordinates."""
@@ -49,9 +73,16 @@ class Teachers:
         weights = (nearness - nearest[owners]).exp()
         weights /= torch.zeros_like(nearest).index_add(0, owners, weights)[owners]
         if basis is not None:
-            images, away = images @ basis, away @ basis
+            images = images @ basis
+            away = away @ basis
         places = torch.arange(len(images), device=images.device)
         return F.embedding_bag(places, images, starts, mode="sum", per_sample_weights=weights).sub_(away)
+
+
+def affordable(mechanism: Mechanism, teachers: Teachers, noise: float, sensitivity: float) -> float:
+    """How many queries the budget buys, if the noise of each is to be `noise` times the usual number of voters."""
+    precision = mechanism.spend.steps / mechanism.spend.sigma**2
+    return precision * (noise * float(teachers.voters.mean()) / sensitivity) ** 2
 
 
 def follow(
@@ -61,8 +92,9 @@ def follow(
 
     `ask(image, label, fakes)` takes one step of the mechanism, and gives a direction in which to move the image.
     """
-    classes, device = mechanism.rows.classes, mechanism.device
-    queries = min(mechanism.spend.steps, max(round(wanted), 4 * classes))
+    classes = mechanism.rows.classes
+    device = mechanism.device
+    queries = min(mechanism.spend.steps, max(round(wanted), FEWEST_QUERIES * classes))
     mechanism.respace(queries)
     generator = Generator(classes, mechanism.rows.values.shape[1:]).to(device)
     optimizer = torch.optim.Adam(generator.parameters(), LEARNING_RATE, fused=True)
@@ -87,6 +119,6 @@ def follow(
 
 def _batches(queries: int, classes: int, device: torch.device) -> Iterator[tuple[Tensor, int]]:
     """The classes in turn, with the number of queries before them."""
-    size = min(BATCH, max(classes, queries // 50))
+    size = min(BATCH, max(classes, queries // MOVES))
     for start in range(0, queries, size):
         yield torch.arange(start, min(start + size, queries), device=device) % classes, start
