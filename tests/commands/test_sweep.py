@@ -5,7 +5,10 @@ import pytest
 
 from support import charges, make_shards
 from vpntk_dist import sweep
+from vpntk_dist.commands.run.inputs import Inputs
+from vpntk_dist.commands.steps import Steps
 from vpntk_dist.commands.sweeps import tables
+from vpntk_dist.commands.sweeps.sweep_folder import SweepFolder
 
 GRID = """title = "<b>|"
 source = "folders"
@@ -100,3 +103,12 @@ def test_text_stays_text_in_a_spreadsheet(tmp_path):
     row = {"task": "=1+1", "lr": -1.0, "trained": "not run", "runs": 0, "published": None}
     tables.write_tables(tmp_path / "table", "$\\broken{$", ["task", "lr"], [row], plot=True)
     assert (tmp_path / "table.csv").read_text().splitlines()[1].startswith("'=1+1,-1.0,")
+
+
+def test_outputs_keep_the_names_that_released_versions_gave_them(tmp_path):
+    """Each name covers those before it. Another one would make, and charge for, a new release."""
+    folder = SweepFolder(Inputs("/images", None, None, tmp_path), Steps.of({"epsilon": 1, "task": "hair"}), 0)
+    assert folder.keys["release"] == "fcc910c39d61fe4f" and folder.keys["scores"] == "c48e154e25e2b065"
+    for made, name in {"release": "release-a9321b6b5d25dab0", "synthetic": "synthetic-fd236394e57de1bd"}.items():
+        (tmp_path / "public" / name).mkdir(parents=True)
+        assert folder.place(made).name == name

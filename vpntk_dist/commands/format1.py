@@ -53,8 +53,8 @@ def recipe_for(options: EmbedOptions) -> tuple[Recipe, Weights | None]:
 def sweep_keys(steps: Steps, changed: Json, source: str, test: object, repeat: int) -> dict[str, str]:
     """By step, the name that a sweep gave its output.
 
-    `changed` holds each step's options that are not at their defaults. One that format 1 lacked changes the key, so that
-    nothing made without it is taken.
+    `changed` holds each step's options that are not at their defaults. One that format 1 lacked changes the key,
+    so that nothing made without it is taken.
     """
     preset = load_preset(older.FORMAT_1_PRESETS.get(steps.embed.preset, steps.embed.preset))
     prompt = load_prompt(steps.fit.prompt or preset.prompt)
