@@ -6,7 +6,6 @@ python benchmarks/scale_shards.py --images FOLDER_OF_JPEGS --scratch FOLDER
 import argparse
 import hashlib
 import json
-import math
 import multiprocessing
 import resource
 import tempfile
@@ -15,13 +14,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from vpntk_shards import Block, Manifest, decode_square, image_files, open_shards, pack, plan
-from vpntk_shards.manifest import Shard
+import numpy as np
 
-#: A made-up block has `ROWS` images of about 9 KB, and a shard has `BLOCKS` of them.
-ROWS, BLOCKS = 256, 16
-BLOCK_SIZE = ROWS * 9000
-IMAGES_OF_A_PERSON = 16
+from vpntk_shards import Block, Manifest, Shard, decode_square, image_files, open_shards, pack, share_blocks
+
+BLOCK_SIZE = 256 * 9000
 
 
 @contextmanager
@@ -48,7 +45,6 @@ def time_pack(count: int, folder: Path) -> None:
         pack(folder / "source", folder / "shards", keep_links=True)
     shards = open_shards(folder / "shards")
     blocks = range(min(20, len(shards.blocks)))
-    shards.read(0)  # Imports webdataset.
     with measured(f"read {sum(shards.blocks[block].count for block in blocks)}"):
         samples = [sample for block in blocks for sample in shards.read(block)]
     with measured(f"decode {len(samples)} to 64 px"):
@@ -57,30 +53,28 @@ def time_pack(count: int, folder: Path) -> None:
 
 
 def make_up_manifest(count: int, persons: bool, folder: Path) -> None:
-    """The shards are sparse files of the right size."""
+    """Shards of 4096 images, 16 for each person, as sparse files of the right size."""
     shards = []
-    for number in range(math.ceil(count / (ROWS * BLOCKS))):
-        digests = [hashlib.sha256(b"%d %d" % (number, block)).hexdigest() for block in range(BLOCKS)]
-        weights = (IMAGES_OF_A_PERSON,) * ROWS if persons else ()
-        blocks = tuple(Block(at * BLOCK_SIZE, BLOCK_SIZE, ROWS, digest, weights) for at, digest in enumerate(digests))
-        shards.append(Shard(f"shard-{number:06d}.tar", BLOCKS * BLOCK_SIZE, blocks))
+    for number in range(-(-count // 4096)):
+        digests = [hashlib.sha256(b"%d %d" % (number, block)).hexdigest() for block in range(16)]
+        blocks = tuple(Block(at * BLOCK_SIZE, BLOCK_SIZE, 256, digest) for at, digest in enumerate(digests))
+        shards.append(Shard(f"shard-{number:06d}.tar", 16 * BLOCK_SIZE, blocks))
         with (folder / shards[-1].name).open("wb") as file:
             file.truncate(shards[-1].size)
-    total = ROWS * BLOCKS * len(shards)
-    Manifest(
-        classes=("a", "b"), count=total, persons=total // IMAGES_OF_A_PERSON if persons else None, shards=tuple(shards)
-    ).save(folder)
-    print(
-        json.dumps({"images": total, "persons": persons, "bytes": (folder / "manifest.json").stat().st_size}),
-        flush=True,
-    )
+    total = 4096 * len(shards)
+    manifest = Manifest(classes=("a", "b"), count=total, persons=total // 16 if persons else None, shards=tuple(shards))
+    if persons:
+        manifest = manifest.with_person_images(np.full(total, 16, np.uint32), folder)
+    manifest.save(folder)
+    size = (folder / "manifest.json").stat().st_size
+    print(json.dumps({"images": total, "persons": persons, "bytes": size}), flush=True)
 
 
 def time_manifest(folder: Path) -> None:
     with measured("open"):
         shards = open_shards(folder)
-    with measured("plan for 64 ranks"):
-        plan(shards, 64)
+    with measured("share among 64 ranks"):
+        share_blocks(shards, 64)
 
 
 def in_fresh_process(function: Callable[..., None], *arguments: object) -> None:
@@ -93,7 +87,7 @@ def main() -> None:
     parser.add_argument("--images", type=Path, required=True)
     parser.add_argument("--scratch", type=Path, required=True, help="needs room for the largest packing")
     parser.add_argument("--counts", type=int, nargs="*", default=[20_000, 200_000])
-    parser.add_argument("--manifest-count", type=int, default=5_000_000)
+    parser.add_argument("--manifest-count", type=int, default=200_000_000)
     options = parser.parse_args()
     for persons in (False, True):
         with tempfile.TemporaryDirectory(dir=options.scratch) as folder:

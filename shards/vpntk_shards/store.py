@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -70,6 +71,8 @@ class Store:
             return self.call(name, lambda filesystem, path: int(filesystem.size(path)))
 
         if self.is_local:
+            with suppress(OSError):  # `call` words the error.
+                return [Path(self.url(name)).stat().st_size for name in names]
             return [size(name) for name in names]
         with ThreadPoolExecutor(16) as pool:
             return list(pool.map(size, names))
