@@ -20,7 +20,7 @@ from .sources import is_celeba, splits
 from .state import source_state
 from .tars import Sample
 from .threads import ALONE, Team
-from .unlabelled import read_images
+from .unlabelled import ImageFiles, read_images
 from .writing import write_folders, write_manifest, write_shard, write_shards
 
 # Its first name.
@@ -30,6 +30,7 @@ __all__ = [
     "ALONE",
     "Block",
     "Hashes",
+    "ImageFiles",
     "Manifest",
     "Overlap",
     "PackReport",

@@ -12,7 +12,7 @@ from pathlib import Path
 from .errors import ShardError
 
 
-def write_file(path: str | Path, data: bytes, *, mode: int = 0o666) -> None:
+def write_file(path: str | Path, data: bytes | Iterator[bytes], *, mode: int = 0o666) -> None:
     """Create or replace a file in one step. The umask applies to `mode`. A failure removes the parents it made."""
     path = Path(path).expanduser()
     draft = _draft_of(path)
@@ -20,7 +20,7 @@ def write_file(path: str | Path, data: bytes, *, mode: int = 0o666) -> None:
         _make_parents(path, undo)
         undo.callback(draft.unlink, missing_ok=True)
         with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            file.write(data)
+            file.writelines(data if isinstance(data, Iterator) else [data])
         _sync(draft)
         draft.replace(path)
         _sync(path.parent)

@@ -9,6 +9,8 @@ import pytest
 import torch
 from PIL import Image
 
+from distributed.scoring import predict_and_evaluate
+from distributed.workers import on_ranks
 from support import CLASSES, pictures
 from vpntk_dist import ShardError, UserError, export, inspect, predict
 from vpntk_dist.commands.predict import as_text
@@ -37,6 +39,26 @@ def test_nested_folders_odd_names_and_unreadable_files(sites, tmp_path):
     with pytest.raises(UserError, match="can be read"):
         predict(sites / "0", tmp_path / "in/z.png", tmp_path / "none.csv")
     assert not (tmp_path / "none.csv").exists()
+
+
+def test_an_oversized_file_gets_a_row_without_a_label(sites, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("vpntk_shards.limits.MAX_PIXELS", 400)
+    (tmp_path / "in").mkdir()
+    for side in (21, 20):
+        Image.new("RGB", (side, side), "red").save(tmp_path / f"in/{side}.png")
+    assert predict(sites / "0", tmp_path / "in", tmp_path / "out.csv").unreadable == ["21.png"]
+    assert [bool(row["label"]) for row in rows_of(tmp_path / "out.csv")] == [True, False]
+    assert "the limit is 400" in caplog.text
+
+
+def test_three_ranks_write_and_score_what_one_does(sites, extractor, tmp_path):
+    folders = [tmp_path / "one", tmp_path / "three"]
+    predict_and_evaluate(sites, extractor, folders[0])
+    assert not any(on_ranks(3, predict_and_evaluate, sites, extractor, folders[1]))
+    tables = [(folder / "labels.csv").read_bytes() for folder in folders]
+    scores = [json.loads((folder / "scores.json").read_text()) for folder in folders]
+    assert tables[0] == tables[1] and tables[0].count(b"\n") == 91
+    assert scores[0] == scores[1] and scores[0][1]["as_many_real"]["train_images"] == 40
 
 
 @pytest.mark.parametrize(("cell", "shown"), [("-1", "-1"), ("+1.5", "+1.5"), ("-1+A1", "'-1+A1"), ("@x", "'@x")])

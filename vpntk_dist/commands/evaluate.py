@@ -15,7 +15,7 @@ from vpntk_dist.engine import features_file
 from vpntk_dist.engine.set_formats import FOLDERS
 from vpntk_dist.engine.weights import find_weights
 from vpntk_dist.evaluation import fidelity
-from vpntk_dist.evaluation.image_sets import at_most, drawn_places, opened
+from vpntk_dist.evaluation.image_sets import at_most, compare_readings, drawn_places, opened
 from vpntk_dist.evaluation.judges import LARGEST_SIDE, Judge, Predictions
 from vpntk_dist.evaluation.judges import class_indices as class_indices
 from vpntk_dist.evaluation.metrics import score as score
@@ -56,7 +56,7 @@ class Evaluation:
         reading = self.made.manifest.reading if self.made and not release else Reading.from_json(release.get("reading"))
         self.test = self._opened(settings.test, "test", reading)
         self.train = self._opened(settings.train, reading=reading) if settings.train else None
-        _compare_readings(reading, self.test)
+        compare_readings(reading, self.test)
         self.size = settings.size or (self.recipe.size if self.recipe else _side(self.made))
         self.judge = self._judge()
 
@@ -201,16 +201,6 @@ def _release_behind(location: Path, shards: ShardSet | None) -> Json:
     if (location / FOLDERS).exists():
         return read_json(location / FOLDERS, "synthetic folders").get("release") or {}
     return shards.manifest.extra.get("release") or {}
-
-
-def _compare_readings(reading: Reading, real: ShardSet) -> None:
-    ours = reading.as_json()
-    theirs = replace(real.manifest.reading, grey=reading.grey and real.manifest.grey).as_json()
-    if differing := [f"--{name}" for name in ours | theirs if ours.get(name) != theirs.get(name)]:
-        logger.warning(
-            "The test images were packed with another %s than the training images, which may lower the scores.",
-            " and ".join(differing),
-        )
 
 
 def _side(shards: ShardSet | None) -> int:

@@ -19,6 +19,7 @@ class PredictSettings(ClassifierOptions, Command):
     """Label images with a release's classifier, and write a table of the results."""
 
     function = "vpntk_dist.commands.predict:predict"
+    on_all_ranks = True
     images: str | Path = option("IMAGES", "an image, a folder at any depth, or shards", kw_only=False, form="argument")
     out: str | Path = option("FILE.csv", "a new file: file, label and a probability for each class", kw_only=False)
 

@@ -7,6 +7,7 @@ import logging
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import accumulate, islice
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -65,6 +66,17 @@ def at_most(shards: ShardSet, count: int | None, size: int, seed: int) -> Iterat
         readable = ((pixels, label) for pixels, label in decoded if pixels is not None)
         write_shards(readable, Path(scratch), shards.manifest.classes)
         yield open_shards(scratch)
+
+
+def compare_readings(reading: Reading, real: ShardSet) -> None:
+    """Warn if test images were not read as the training images were."""
+    ours = reading.as_json()
+    theirs = replace(real.manifest.reading, grey=reading.grey and real.manifest.grey).as_json()
+    if differing := [f"--{name}" for name in ours | theirs if ours.get(name) != theirs.get(name)]:
+        logger.warning(
+            "These images were packed with another %s than the training images, which may lower the scores.",
+            " and ".join(differing),
+        )
 
 
 def drawn_places(among: int, count: int, *key: object) -> Tensor:
