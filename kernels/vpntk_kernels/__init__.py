@@ -17,8 +17,8 @@ from vpntk_kernels.moments import mean_sums, moment_sums
 from vpntk_kernels.ntk import network, ntk_sums
 from vpntk_kernels.ntk.network import Network
 from vpntk_kernels.outer import outer_sums, unpack_outer
+from vpntk_kernels.pixels import modulus, stretch
 from vpntk_kernels.residual import residual_sums
-from vpntk_kernels.resize import stretch
 from vpntk_kernels.rounding import BLOCK_ROWS, true_fp32
 from vpntk_kernels.trials.comparison import Verdict, compare
 from vpntk_kernels.trials.search import tuning
@@ -34,6 +34,7 @@ __all__ = [
     "fastest_dtype",
     "mean_sums",
     "module_ntk_sums",
+    "modulus",
     "moment_sums",
     "ntk_sums",
     "outer_sums",

@@ -76,6 +76,12 @@ def stretch(canvas: Tensor, sides: Tensor) -> Tensor:
     return out
 
 
+def modulus(maps: Tensor, filters: Tensor, stride: int = 1) -> Tensor:
+    planes = functional.pad(maps.double(), (filters.shape[-1] // 2,) * 4, mode="replicate").flatten(0, 1)[:, None]
+    real, imaginary = functional.conv2d(planes, filters.double(), stride=stride).chunk(2, 1)
+    return torch.hypot(real, imaginary).unflatten(0, maps.shape[:2]).flatten(1, 2)
+
+
 def ntk_features(row: Tensor, network: Network, surrogate: float = 0.0) -> Tensor:
     """∇θf(row) / ‖∇θf(row)‖ by one call of autograd, in the dtype of the row and the network."""
     theta = [t.detach().requires_grad_() for layer in zip(network.weights, network.biases, strict=True) for t in layer]

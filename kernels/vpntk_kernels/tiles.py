@@ -44,6 +44,10 @@ SHIPPED = (*HALF_PRODUCTS.values(), FP32_PRODUCT, *NARROW_PRODUCTS.values(), STR
 INTERPRETED_PRODUCT = Tile(512, 512, 512)
 
 INTERPRETED_ELEMENTS = 2**18
+INTERPRETED_POSITIONS = 2**13
+WINDOW_POSITIONS = 128
+# Triton takes no longer side.
+MOST_SIDE = 2**20
 H100_PROCESSORS = 132
 
 
@@ -98,6 +102,12 @@ def stream_tile(tensor: Tensor, rows: int, columns: int, widest: int = 1024) -> 
         tile = current().setdefault("stream", STREAM)
     n = _side(columns, 1, widest)
     return Tile(_side(rows, 1, max(1, tile.m // n)), n, warps=tile.warps if n <= tile.m else 16)
+
+
+def window_tile(tensor: Tensor, positions: int, filters: int, taps: int) -> Tile:
+    """The tile for a small convolution: some positions, with all of the filters and all of a window's taps."""
+    most = INTERPRETED_POSITIONS if interpreted(tensor) else WINDOW_POSITIONS
+    return Tile(_side(positions, 16, most), _side(filters, 16, MOST_SIDE), _side(taps, 16, MOST_SIDE))
 
 
 def splits(tensor: Tensor, programs: int, steps: int, waves: int = 2, least: int = 4) -> int:

@@ -1,4 +1,3 @@
-import errno
 import json
 import math
 import runpy
@@ -14,7 +13,7 @@ from torch import nn
 from distributed.workers import killed, on_ranks
 from support import charges, exact_sums, flat, make_shards, with_presets
 from vpntk_dist import UserError, audit, embed, fit, inspect, sample
-from vpntk_dist.engine import decoding, job, presets, row_cache
+from vpntk_dist.engine import job, presets
 from vpntk_dist.engine.views import View
 from vpntk_dist.privacy.noise import add_noise
 from vpntk_dist.release.recipe import Preset, ViewSpec
@@ -90,29 +89,6 @@ def test_a_fault_in_a_late_round_is_found_before_the_charge(shards, tmp_path, mo
     with pytest.raises(KeyError):
         embed(shards, tmp_path / "release", epsilon=1)
     assert not charges(shards) and not list(shards.glob(".partial*"))
-
-
-@pytest.mark.parametrize("memory", [0, 2**30])
-def test_later_rounds_decode_nothing_with_or_without_memory(memory, shards, tmp_path, monkeypatch):
-    use(monkeypatch, chain(4))
-    monkeypatch.setattr(row_cache, "MEMORY_BYTES", memory)
-    decoded, decode, reads, read = [], decoding.decode_square, [], row_cache.read_tensors
-    monkeypatch.setattr(decoding, "decode_square", lambda *image: decoded.append(1) or decode(*image))
-    monkeypatch.setattr(row_cache, "read_tensors", lambda file: reads.append(1) or read(file))
-    embed(shards, tmp_path / "release", epsilon=1e8, workers=0)
-    assert len(decoded) == 60 and len(reads) == (0 if memory else 9)
-    release = Release.load(tmp_path / "release")
-    assert torch.allclose(flat(release.sums), flat(exact_sums(shards, release=release)), rtol=0, atol=2e-3)
-
-
-def test_a_cache_that_cannot_be_written_stops_nothing(shards, tmp_path, monkeypatch, caplog):
-    def full(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    use(monkeypatch, chain(3))
-    monkeypatch.setattr(row_cache, "MEMORY_BYTES", 0)
-    monkeypatch.setattr(row_cache, "write_tensors", full)
-    assert embed(shards, tmp_path / "release", epsilon=1).releases == 1 and "computed again" in caplog.text
 
 
 def test_a_killed_run_goes_on_at_its_round_and_keeps_its_noise(added, shards, tmp_path, monkeypatch):

@@ -15,7 +15,7 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
-from vpntk_kernels import Network, launch, stretch
+from vpntk_kernels import Network, launch, modulus, stretch
 from vpntk_kernels.dispatch import Call
 from vpntk_kernels.trials.trial import OPERATIONS
 
@@ -77,7 +77,8 @@ def launch_on_meta(call: Call) -> None:
         torch.autograd.grad(sums, x, torch.empty_like(sums))
 
 
-def stretch_on_meta() -> None:
+def pixels_on_meta() -> None:
     with torch.device("meta"):
         canvas, sides = torch.empty(256, 256, 256, 3, dtype=torch.uint8), torch.empty(256, dtype=torch.int32)
     stretch(canvas, sides, torch.float16, backend="triton")
+    modulus(torch.empty(256, 6, 16, 16, device="meta"), torch.empty(12, 1, 5, 5, device="meta"), 2, backend="triton")

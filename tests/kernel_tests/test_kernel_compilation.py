@@ -20,7 +20,7 @@ from vpntk_dist.privacy.calibration import Guarantee
 from vpntk_kernels.dispatch import watching
 
 triton = pytest.importorskip("triton")
-from kernel_tests.compiling import CALLS, compiled_for, launch_on_meta, stretch_on_meta  # noqa: E402
+from kernel_tests.compiling import CALLS, compiled_for, launch_on_meta, pixels_on_meta  # noqa: E402
 
 # The shared memory that a program can have. Ampere's limit is that of its smallest GPUs, not the A100's.
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
@@ -50,7 +50,7 @@ def on_tensor_cores(launched, capability):
 
 def test_every_kernel_compiles_and_fits_on_ampere():
     with compiled_for(80) as launched:
-        stretch_on_meta()
+        pixels_on_meta()
         for call in CALLS:
             launch_on_meta(call)
     assert {kernel for kernel, _ in launched} == all_kernels()

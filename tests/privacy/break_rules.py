@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[2]
 #: The test, the file, its text, and what breaks it.
 FAULTS = [
     ("rule_1 and torch-painter", "engine/views.py", "return mean_sums(self.", "return 1.001 * mean_sums(self."),
-    ("rule_2_each", "engine/reader.py", 'len(block["labels"]), self', 'len(block["labels"]) - 1, self'),
+    ("rule_2_each", "engine/reader.py", 'len(block["labels"]), size', 'len(block["labels"]) - 1, size'),
     ("rule_2_a_block", "engine/private_pass.py", "if not (tally.visits == 1).all() or ", "if "),
     ("rule_2_a_person and pearl", "engine/private_pass.py", 'if unit == "image":', "if True:"),
     ("rule_3_no", "engine/extractors.py", "- self.mean) / self.std", "- images.mean()) / self.std"),

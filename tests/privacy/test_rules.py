@@ -42,7 +42,7 @@ def test_rule_2_each_image_counts_once(tmp_path):
 
 @pytest.mark.parametrize("blocks", [[0, 1], [0, 1, 1], [0, 0, 2], [0, 1, 2, 2]])
 def test_rule_2_a_block_missed_or_repeated_stops_the_release(blocks, shards, tmp_path, monkeypatch):
-    monkeypatch.setattr(private_pass, "plan", lambda *_: [blocks])
+    monkeypatch.setattr(private_pass, "share_blocks", lambda *_: [blocks])
     with pytest.raises(UserError, match="exactly once"):
         embed(shards, tmp_path / "release", epsilon=1, **SMALL)
     assert not (tmp_path / "release").exists() and not charges(shards)

@@ -12,12 +12,14 @@ from vpntk_dist.commands.dry_run import forecast
 from vpntk_dist.commands.embed_settings import EmbedOptions, EmbedResult, EmbedSettings
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.locks import holding
+from vpntk_dist.common.monitor import Monitor, phase
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.storage import Json, digest, require_new
 from vpntk_dist.common.tensors import checksum
 from vpntk_dist.engine.compute import Compute
 from vpntk_dist.engine.feature_map import FeatureMap
-from vpntk_dist.engine.job import Job
+from vpntk_dist.engine.job import Job, homes
+from vpntk_dist.engine.keeper import count_scratch, make_room, release_bytes
 from vpntk_dist.engine.ntk import with_network
 from vpntk_dist.engine.preflight import preflight
 from vpntk_dist.engine.presets import make_recipe
@@ -30,12 +32,10 @@ from vpntk_dist.privacy.ledger_search import find_ledger
 from vpntk_dist.release.plan import Plan, differences
 from vpntk_dist.release.recipe import Recipe
 from vpntk_dist.release.release import Release, describe_recipe
-from vpntk_kernels import tuning, uses_triton
+from vpntk_kernels import uses_triton
 from vpntk_shards import ShardError, ShardSet, open_shards
 
 logger = logging.getLogger("vpntk")
-#: Compiling the extractor for a GPU takes seconds, and repays that from about this many images a rank.
-COMPILE_FROM = 500_000
 
 
 @command(EmbedSettings)
@@ -50,13 +50,21 @@ def embed(settings: EmbedSettings) -> EmbedResult:
     if settings.plan is not None:
         ranks.each(lambda: require_planned(str(settings.plan), reader.feature_map.recipe, shards.manifest.classes))
     ranks.agree([_key(reader, settings), settings.budget, settings.dry_run])
+    if not settings.dry_run:  # The rows of an unfinished job may have left no room to write even a ledger.
+        jobs = (job for home in homes(shards) for job in home.glob(".partial-*"))
+        ranks.main(lambda: make_room(jobs, settings.cache, reader.feature_map))
     ranks.main(lambda: warn_custodian(shards, guarantee))
     ledger = ranks.main(lambda: find_ledger(shards, settings, guarantee, write=not settings.dry_run))
     if settings.dry_run:
         return EmbedResult(ranks.main(lambda: forecast(reader, guarantee, ledger, settings.budget, ranks.size)))
     # One at a time, so that two commands neither share a job nor both count on what is left of the budget.
-    with holding(Path(f"{ledger.path}.embed.lock"), ranks, f"another embed that is charged to {ledger.path}"):
-        return _release(reader, ledger, settings, ranks)
+    out = Path(str(settings.out))
+    with (
+        holding(Path(f"{ledger.path}.embed.lock"), ranks, f"another embed that is charged to {ledger.path}"),
+        ranks.monitor(out, settings.tensorboard, settings.trace(out), private=True) as monitor,
+    ):
+        result = _release(reader, ledger, settings, ranks, monitor)
+    return EmbedResult(**result, **monitor.findings)
 
 
 def recipe_for(shards: ShardSet, options: EmbedOptions) -> tuple[Recipe, Weights | None]:
@@ -68,15 +76,12 @@ def recipe_for(shards: ShardSet, options: EmbedOptions) -> tuple[Recipe, Weights
     return with_network(recipe, options.ntk_network) if options.ntk_network else recipe, weights
 
 
-def compile_extractor(feature_map: FeatureMap, images: int) -> None:
-    if feature_map.recipe.extractor and images >= COMPILE_FROM and uses_triton("auto", feature_map.compute.device):
-        feature_map.extract = torch.compile(feature_map.extractor, dynamic=False)
-
-
 def _reader(shards: ShardSet, recipe: Recipe, weights: Weights | None, options: EmbedOptions, ranks: Ranks) -> Reader:
     compute = Compute(ranks.device, options.backend, options.precision)
     feature_map = FeatureMap(recipe, len(shards.manifest.classes), compute, weights)
     check_sensitivity(feature_map, options.adjacency)
+    if options.compile and recipe.extractor and uses_triton("auto", ranks.device):
+        feature_map.extract = torch.compile(feature_map.extractor, dynamic=False)
     reader = Reader(shards, feature_map, options.batch_size, options.workers)
     preflight(feature_map, feature_map.layers, reader.workers)
     return reader
@@ -89,7 +94,7 @@ def _key(reader: Reader, options: EmbedOptions) -> str:
     return digest([reader.shards.manifest.fingerprint, terms])
 
 
-def _release(reader: Reader, ledger: Ledger, settings: EmbedSettings, ranks: Ranks) -> EmbedResult:
+def _release(reader: Reader, ledger: Ledger, settings: EmbedSettings, ranks: Ranks, monitor: Monitor) -> EmbedResult:
     shards, guarantee, out = reader.shards, settings.guarantee(), Path(str(settings.out))
     ranks.main(lambda: require_new(out))
     if older := ranks.main(lambda: format1.unfinished(shards, settings, out, ledger)):
@@ -102,12 +107,13 @@ def _release(reader: Reader, ledger: Ledger, settings: EmbedSettings, ranks: Ran
     release = Release(feature_map.recipe, guarantee, classes, {}, pinned=feature_map.pinned())
     try:
         ranks.main(lambda: _admit(job, feature_map, settings.budget, out))
-        with tuning():
-            ranks.each(lambda: rehearse(feature_map, guarantee, classes, reader.batch_size).classes)
-        compile_extractor(feature_map, shards.manifest.count // ranks.size)
-        unreadable = release_rounds(reader, release, job, settings.cache, ranks)
+        ranks.main(lambda: count_scratch(reader, job.folder))
+        sizes = reader.batch_size, reader.cached_batch_size
+        ranks.each(lambda: rehearse(feature_map, guarantee, classes, *sizes).classes)
+        unreadable = release_rounds(reader, release, job, settings.cache, ranks, monitor)
         totals = ranks.main(ledger.totals)
-        ranks.main(lambda: replace(release, record=ledger.public_record(job.charge)).save(out))
+        with phase("writing"):
+            ranks.main(lambda: replace(release, record=ledger.public_record(job.charge)).save(out))
     except BaseException as error:
         may_go_on = job.partials(0).exists() and not isinstance(error, UserError | ShardError)
         if ranks.is_main and not (may_go_on or job.is_paid):
@@ -128,11 +134,11 @@ def _admit(job: Job, feature_map: FeatureMap, budget: float | None, out: Path) -
         logger.info("Going on from round %d, at no further cost.", job.done + 1)
         return
     job.ledger.admit(job.guarantee)
-    size = 8 * sum(feature_map.groups(view.spec) * view.dim for view in feature_map.views.values())
+    size = release_bytes(feature_map)
     for folder in (job.folder, next(parent for parent in out.resolve().parents if parent.exists())):
-        if shutil.disk_usage(folder).free < 3 * size + 2**20:
+        if shutil.disk_usage(folder).free < size + 2**20:
             raise UserError(
-                f"The disk of {folder} lacks the {3 * size / 1e6 + 1:,.0f} MB that this release needs. Free some."
+                f"The disk of {folder} lacks the {size / 1e6 + 1:,.0f} MB that this release needs. Free some."
             )
 
 

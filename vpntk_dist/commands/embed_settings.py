@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from vpntk_dist.commands import Command, Result
-from vpntk_dist.commands.options import MAX_SIZE, NEW_FOLDER, Cached, Computing, Seeded
+from vpntk_dist.commands.options import MAX_SIZE, NEW_FOLDER, Cached, Computing, Profiled, Seeded, Watched
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.options import option
 from vpntk_dist.common.registry import PRESETS
@@ -42,17 +42,20 @@ class ReleaseOptions(Seeded):
         return Guarantee(self.epsilon, self.delta, self.unit or "image", self.adjacency)
 
 
-class EmbedOptions(Cached, Computing, Budgeted, ReleaseOptions):
+class EmbedOptions(Watched, Cached, Computing, Budgeted, ReleaseOptions):
     classes_are_public: bool = option(
         "", "confirm that undeclared class names may be published", default=False, free=True
     )
     batch_size: int | None = option(
         "N", "images that a rank embeds at once", default=None, low=1, high=2**16, free=True
     )
+    compile: bool = option(
+        "", "compile the extractor on a GPU; worth it from about 500,000 images a rank", default=False, free=True
+    )
     workers: int | None = option("N", "decoding processes for each rank", default=None, low=0, high=1024, free=True)
 
 
-class EmbedSettings(EmbedOptions, Command):
+class EmbedSettings(Profiled, EmbedOptions, Command):
     """Read the shards once, and write one differentially private release."""
 
     function = "vpntk_dist.commands.embed:embed"
@@ -97,3 +100,6 @@ class EmbedResult(Result):
     budget: float | None
     epsilon_left: float | None
     classes: dict[str, dict[str, Any]] | None
+    #: With --profile: rank 0's time by phase, and where its trace lies. Both are private.
+    seconds: dict[str, float] | None
+    trace: str | None

@@ -1,5 +1,6 @@
 """Images to signals, and signals to each view's sums. The private pass and prompt training share this code."""
 
+import math
 from collections.abc import Callable, Collection, Iterable
 from functools import cached_property
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from vpntk_dist.common.errors import UserError
+from vpntk_dist.common.monitor import timed
 from vpntk_dist.common.registry import VIEWS
 from vpntk_dist.common.tensors import Tensors, prefixed, under
 from vpntk_dist.engine.compute import Compute as Compute
@@ -18,16 +20,20 @@ from vpntk_dist.engine.weights import Weights, find_weights
 from vpntk_dist.release.recipe import COUNT, Recipe, ViewSpec
 from vpntk_dist.release.recipe import PIXELS as PIXELS
 from vpntk_dist.release.release import Release
-from vpntk_kernels import fastest_dtype
+from vpntk_kernels import BLOCK_ROWS, fastest_dtype
 
 #: The most numbers in one release. Their float64 sums take 2 GiB on each rank.
 MAX_NUMBERS = 2**28
+#: Rows of up to so many numbers take little space, and are never rounded.
+SHORT_ROW = 1024
 
 
 class FeatureMap:
     def __init__(self, recipe: Recipe, classes: int, compute: Compute, weights: Weights | str | None = None) -> None:
         """`weights` says where the recipe's extractor is, if its name is not enough."""
-        self.recipe, self.classes, self.compute = recipe, classes, compute
+        self.recipe = recipe
+        self.classes = classes
+        self.compute = compute
         self._weights = weights
         self._makers: dict[str, Signal] = {}
         #: What computes the extractor's signals. The private pass may put a compiled form here.
@@ -35,7 +41,8 @@ class FeatureMap:
 
     @cached_property
     def extractor(self) -> Extractor:
-        spec, weights = self.recipe.extractor, self._weights
+        spec = self.recipe.extractor
+        weights = self._weights
         assert spec is not None
         if not isinstance(weights, Weights):
             weights = find_weights(weights or spec.name, spec.sha256)
@@ -47,11 +54,12 @@ class FeatureMap:
         return list(filter(reads_extractor, ancestry(signal_names(self.recipe.views), self.recipe.signals)))
 
     @cached_property
-    def views(self) -> dict[str, View]:
+    def samples(self) -> Tensors:
+        """One row of each signal on the way to the views, as the private pass would keep it."""
         blank = torch.zeros(1, 3, self.recipe.size, self.recipe.size, device=self.compute.device)
         try:
             with torch.no_grad():
-                signals = self.signals(blank, signal_names(self.recipe.views))
+                signals = self.signals(blank, ancestry(signal_names(self.recipe.views), self.recipe.signals))
         except (AssertionError, AttributeError, IndexError, RuntimeError, TypeError) as error:
             if self.recipe.extractor is None:
                 raise
@@ -59,9 +67,14 @@ class FeatureMap:
                 f"The extractor cannot serve --preset {self.recipe.preset} at this size ({error!r}). "
                 "Choose another --extractor or --size."
             ) from None
-        views, numbers = {}, 0
+        return {name: self.narrowed(name, rows) for name, rows in signals.items()}
+
+    @cached_property
+    def views(self) -> dict[str, View]:
+        views = {}
+        numbers = 0
         for spec in self.recipe.views:
-            shape = () if spec.kind == COUNT else tuple(signals[spec.signal].shape[1:])
+            shape = () if spec.kind == COUNT else tuple(self.samples[spec.signal].shape[1:])
             view = VIEWS.load(spec.kind)
             views[spec.name] = view(spec, shape, self.recipe.seed).to(self.compute.device)
             numbers += self.groups(spec) * views[spec.name].dim
@@ -75,14 +88,33 @@ class FeatureMap:
     def groups(self, spec: ViewSpec) -> int:
         return self.classes if spec.by_class else 1
 
+    def numbers(self, specs: Iterable[ViewSpec]) -> int:
+        """How many numbers these views' sums hold."""
+        return sum(self.groups(spec) * self.views[spec.name].dim for spec in specs)
+
+    def is_unbatched(self, specs: Iterable[ViewSpec]) -> bool:
+        return all(self.views[spec.name].unbatched for spec in specs)
+
+    def narrowed(self, name: str, rows: Tensor) -> Tensor:
+        """A signal's rows as they are kept."""
+        return rows.half() if self._is_compact(name) and math.prod(rows.shape[1:]) > SHORT_ROW else rows
+
+    def widened(self, name: str, rows: Tensor) -> Tensor:
+        return rows.float() if self._is_compact(name) else rows
+
+    def _is_compact(self, name: str) -> bool:
+        return name in self._makers and self._makers[name].compact
+
     def signals(self, images: Tensor, names: Collection[str]) -> Tensors:
         """The named signals of images [n, 1 or 3, size, size] in [0, 1]. `pooled` has norm 1."""
         grey = self.recipe.channels == 1
         return self.derive({PIXELS: images.mean(1, keepdim=True) if grey else images.expand(-1, 3, -1, -1)}, names)
 
-    def derive(self, known: Tensors, names: Collection[str]) -> Tensors:
-        """The named signals, from those that are known."""
-        found, missing = dict(known), self.route(names, known)
+    @timed("extractor")
+    def derive(self, known: Tensors, names: Collection[str], rounded: bool = False) -> Tensors:
+        """The named signals, from those that are known. If `rounded`, each has the values that are kept of it."""
+        found = dict(known)
+        missing = self.route(names, known)
         if deep := tuple(name for name in missing if reads_extractor(name)):
             found |= self.extract(found[PIXELS].expand(-1, 3, -1, -1), deep)
             if POOLED in deep:
@@ -93,7 +125,9 @@ class FeatureMap:
                 if name not in self._makers:
                     shapes = [tuple(tensor.shape[1:]) for tensor in inputs]
                     self._makers[name] = load_signal(spec.kind)(spec, shapes, self.recipe).to(self.compute.device)
-                found[name] = self._makers[name](*inputs)
+                    self._makers[name].backend = self.compute.backend
+                rows = self._makers[name](*inputs)
+                found[name] = self.widened(name, self.narrowed(name, rows)) if rounded else rows
         return {name: found[name] for name in names}
 
     def needs(self, name: str) -> tuple[str, ...]:
@@ -105,6 +139,7 @@ class FeatureMap:
         steps = [step for name in names if name not in known for step in (*self.route(self.needs(name), known), name)]
         return list(dict.fromkeys(steps))
 
+    @timed("kernels")
     def sums(
         self,
         specs: Iterable[ViewSpec],
@@ -125,15 +160,30 @@ class FeatureMap:
         dtype = torch.float32 if self.compute.precision == "fp32" else fastest_dtype(backend, labels.device)
         sums = {}
         for spec in specs:
-            view, groups = self.views[spec.name], by_class if spec.by_class else part
+            view = self.views[spec.name]
+            groups = by_class if spec.by_class else part
             target = Target(groups, weights, count * self.groups(spec), backend, surrogate, labels, dtype)
             rows = weights if spec.kind == COUNT else view.rows(signals[spec.signal], labels)
             sums[spec.name] = view.sums(rows, target)
         return sums
 
+    def wide_sums(self, specs: Iterable[ViewSpec], signals: Tensors, labels: Tensor, weights: Tensor) -> Tensors:
+        """`sums` in float64, of which no more than a block of rows was added in fp32."""
+        blocks = -(-len(labels) // BLOCK_ROWS)
+        sums: Tensors = {}
+        for spec in specs:
+            if blocks == 1 or self.views[spec.name].unbatched:
+                sums[spec.name] = self.sums([spec], signals, labels, weights)[spec.name].double()
+            else:
+                parts = torch.arange(len(labels), device=labels.device) // BLOCK_ROWS, blocks
+                partial_sums = self.sums([spec], signals, labels, weights, parts=parts)[spec.name]
+                sums[spec.name] = partial_sums.unflatten(0, (blocks, -1)).sum(0, dtype=torch.float64)
+        return sums
+
     def adapt(self, release: Release, round: int) -> None:
         """Set up a round's views, and the signals that it is the first to read. They see only the rounds before it."""
-        views, earlier = [self.views[spec.name] for spec in self.recipe.views_of(round)], release.before(round)
+        views = [self.views[spec.name] for spec in self.recipe.views_of(round)]
+        earlier = release.before(round)
         signals = [self._makers[name] for name, first in self._first_rounds.items() if first == round]
         parts: list[Signal | View] = [*signals, *views]
         for part in parts:
@@ -157,12 +207,16 @@ class FeatureMap:
 
     def needed_after(self, round: int) -> list[str]:
         """What has to be kept from this round, so that no later one decodes or computes anything again."""
+        return self.nearest(signal_names(view for view in self.recipe.views if view.round > round), round)
 
-        def nearest(name: str) -> list[str]:
-            return [name] if self.ready_from(name) <= round else [n for need in self.needs(name) for n in nearest(need)]
-
-        later = signal_names(view for view in self.recipe.views if view.round > round)
-        return sorted({kept for name in later for kept in nearest(name)})
+    def nearest(self, names: Iterable[str], round: int) -> list[str]:
+        """On the way to each of these signals, the last that can be computed in this round and is worth keeping."""
+        found: set[str] = set()
+        for name in names:
+            spec = find_signal(name, self.recipe.signals)
+            is_kept = self.ready_from(name) <= round and (spec is None or load_signal(spec.kind).kept)
+            found.update([name] if is_kept else self.nearest(self.needs(name), round))
+        return sorted(found)
 
     @cached_property
     def _first_rounds(self) -> dict[str, int]:

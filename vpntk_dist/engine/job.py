@@ -74,6 +74,10 @@ class Job:
         """A later round's sums depend on the earlier noise, which belongs to one charge."""
         return self.folder / (f"sums-{round}-{self.charge}" if round else "sums-0")
 
+    def is_saved(self, round: int) -> bool:
+        file = _file(self.folder, self.charge, round)
+        return file.exists() and file.stat().st_size > 0
+
     def release_round(self, round: int, sums: Tensors) -> None:
         """Get the ledger's permit, then add the noise, then save the result and seal it. Round 0 pays for all.
 
@@ -81,7 +85,7 @@ class Job:
         never read by anything, and the permit still stands. Of several copies that hold it, one gets the seal.
         """
         file = _file(self.folder, self.charge, round)
-        if file.exists() and file.stat().st_size:
+        if self.is_saved(round):
             raise RuntimeError(f"Round {round} was already drawn under this charge.")
         if self.ledger.draws(self.charge) != round + 1 or not file.exists():
             write_bytes(file, b"")

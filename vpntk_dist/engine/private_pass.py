@@ -3,7 +3,8 @@
 import math
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,12 +12,14 @@ import torch
 from torch import Tensor
 
 from vpntk_dist.common.errors import SharedError
+from vpntk_dist.common.monitor import phase
 from vpntk_dist.common.ranks import Ranks
-from vpntk_dist.common.tensors import Tensors, read_tensors, write_tensors
+from vpntk_dist.common.tensors import Tensors
 from vpntk_dist.engine.feature_map import FeatureMap, signal_names
 from vpntk_dist.engine.reader import Batch, Reader
+from vpntk_dist.engine.scratch import free_bytes, read_checked, write_checked
 from vpntk_dist.release.recipe import ViewSpec
-from vpntk_shards import plan
+from vpntk_shards import share_blocks
 
 #: How often a rank saves its partial sums.
 SAVE_SECONDS = 20.0
@@ -41,6 +44,16 @@ class Tally:
         self.visits, self.seen, self.usable, *sums = self.flat.split(sizes)
         self.sums = {name: part.view(shape) for (name, shape), part in zip(shapes.items(), sums, strict=True)}
 
+    def add(self, sums: Tensors, batch: Batch) -> None:
+        for name, total in self.sums.items():
+            total += sums[name]
+        self.seen += batch.count
+        self.usable += batch.usable.sum()
+
+    def visit(self, blocks: Sequence[int]) -> None:
+        places = torch.tensor(blocks).to(self.flat.device, non_blocking=True)
+        self.visits.index_add_(0, places, self.visits.new_ones(len(blocks)))
+
 
 def unit_weights(batch: Batch, unit: str) -> Tensor:
     """1 for an image, or 1/n for each of a person's n images, rounded down so that a person's weights never pass 1."""
@@ -51,21 +64,31 @@ def unit_weights(batch: Batch, unit: str) -> Tensor:
     return torch.where(weights.double() * images > 1, weights.nextafter(weights * 0), weights) * batch.usable
 
 
+def own_blocks(reader: Reader, ranks: Ranks) -> Sequence[int]:
+    """A rank has the same blocks in every round, so that it finds their rows in its own memory."""
+    if (blocks := reader.cache.own_blocks) is None:
+        blocks = share_blocks(reader.shards, ranks.size)[ranks.rank]
+        reader.cache.own(blocks, [reader.shards.blocks[block].count for block in blocks])
+    return blocks
+
+
 def sum_round(reader: Reader, round: int, unit: str, ranks: Ranks, partials: Path | None = None) -> RoundSums:
     """Sum one round's views over all ranks.
 
     With `partials`, progress is saved in that folder and resumed from it, by any number of ranks. The caller gives
     each manifest, configuration and earlier noise a folder of its own.
     """
-    shards, feature_map = reader.shards, reader.feature_map
-    specs = feature_map.recipe.views_of(round)
-    tally, earlier = Tally(feature_map, specs, len(shards.blocks)), None
-    done: list[int] = []
+    shards = reader.shards
+    specs = reader.feature_map.recipe.views_of(round)
+    tally = Tally(reader.feature_map, specs, len(shards.blocks))
+    blocks = own_blocks(reader, ranks)
+    earlier = None
     if partials is not None:
-        earlier = ranks.each(lambda: _merged(partials, tally) if ranks.is_main else None)
-        done = ranks.gather([] if earlier is None else earlier[: len(tally.visits)].nonzero()[:, 0].tolist())[0]
-    mine = plan(shards, ranks.size, set(done))[ranks.rank]
-    ranks.each(lambda: _accumulate(reader, specs, mine, unit, tally, ranks, partials))
+        earlier = _merged(partials, tally) if ranks.is_main else None
+        visited = [] if earlier is None else earlier[: len(tally.visits)].nonzero()[:, 0].tolist()
+        if done := set(ranks.broadcast(visited)):
+            blocks = [block for block in blocks if block not in done]
+    ranks.each(lambda: _accumulate(reader, round, blocks, unit, tally, ranks, partials))
     if earlier is not None:
         tally.flat += earlier
     ranks.sum(tally.flat)
@@ -76,37 +99,44 @@ def sum_round(reader: Reader, round: int, unit: str, ranks: Ranks, partials: Pat
 
 
 def _accumulate(
-    reader: Reader,
-    specs: Sequence[ViewSpec],
-    blocks: Sequence[int],
-    unit: str,
-    tally: Tally,
-    ranks: Ranks,
-    partials: Path | None,
+    reader: Reader, round: int, blocks: Sequence[int], unit: str, tally: Tally, ranks: Ranks, partials: Path | None
 ) -> None:
-    name, saved = f"{secrets.token_hex(8)}.safetensors", time.monotonic()
-    with ranks.progress("embed", sum(reader.shards.blocks[block].count for block in blocks), "image") as bar:
-        bar.leave = False
-        for block, batches in reader.read(blocks, signal_names(specs)):
+    feature_map = reader.feature_map
+    specs = feature_map.recipe.views_of(round)
+    names = signal_names(specs)
+    runs: Iterable[tuple[Sequence[int], Iterable[Batch]]]
+    if round:
+        runs = reader.recall(blocks, names, feature_map.is_unbatched(specs))
+    else:
+        runs = (([block], batches) for block, batches in reader.read(blocks, names))
+    file = f"{secrets.token_hex(8)}.safetensors"
+    saved = time.monotonic()
+    # Ranks have equal shares, so rank 0's pace stands for all of them.
+    left = reader.shards.manifest.count * len(blocks) // max(1, len(own_blocks(reader, ranks)))
+    with ranks.progress(f"embed, round {round + 1}", left, "image", images=1) as progress:
+        for run, batches in runs:
             for batch in batches:
-                sums = reader.feature_map.sums(specs, batch.signals, batch.labels, unit_weights(batch, unit))
-                for view, total in tally.sums.items():
-                    total += sums[view]
-                tally.seen += batch.count
-                tally.usable += batch.usable.sum()
-                bar.update(batch.count)
-            tally.visits[block] += 1
+                tally.add(feature_map.wide_sums(specs, batch.signals, batch.labels, unit_weights(batch, unit)), batch)
+                progress.update(min(batch.count * ranks.size, left - progress.done))
+            tally.visit(run)
             if partials is not None and time.monotonic() - saved >= SAVE_SECONDS:
-                partials.mkdir(0o700, exist_ok=True)
-                write_tensors(partials / name, {"tally": tally.flat})
+                _save(partials / file, tally, reader.cache.reserve)
                 saved = time.monotonic()
 
 
+def _save(file: Path, tally: Tally, reserve: int) -> None:
+    """Partial sums only save time, so a full disk goes without them."""
+    with phase("writing"), suppress(OSError):
+        if free_bytes(file) - tally.flat.nbytes >= reserve // 2:
+            write_checked(file, {"tally": tally.flat})
+
+
 def _merged(partials: Path, like: Tally) -> Tensor | None:
-    """The total of the saved tallies. One that shares a block with those before it is left out."""
-    total, blocks = None, len(like.visits)
-    for file in sorted(partials.glob("[!.]*.safetensors")):
-        saved = read_tensors(file)["tally"].to(like.flat.device)
+    """The total of the saved tallies. One that is damaged, or shares a block with those before it, is left out."""
+    total = None
+    blocks = len(like.visits)
+    for tensors in filter(None, map(read_checked, sorted(partials.glob("*.safetensors")))):
+        saved = tensors["tally"].to(like.flat.device)
         if total is None:
             total = saved
         elif not (saved[:blocks] * total[:blocks]).any():

@@ -1,81 +1,91 @@
 """A release, round by round. A round sees the noisy sums of those before it, and nothing else that is private."""
 
+import errno
 import math
+import shutil
 import tempfile
-from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from vpntk_dist.common import seeds
 from vpntk_dist.common.errors import UserError
+from vpntk_dist.common.monitor import Monitor, phase
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.tensors import Tensors
-from vpntk_dist.engine.extractors import POOLED
 from vpntk_dist.engine.feature_map import FeatureMap, signal_names
 from vpntk_dist.engine.job import Job
+from vpntk_dist.engine.keeper import Keeper
 from vpntk_dist.engine.private_pass import sum_round
 from vpntk_dist.engine.reader import Reader
-from vpntk_dist.engine.signals import ancestry, load_signal
 from vpntk_dist.privacy.calibration import SENSITIVITY, Guarantee
 from vpntk_dist.release.release import Release
 
 
-def release_rounds(reader: Reader, release: Release, job: Job, cache: str | Path | None, ranks: Ranks) -> int | None:
+def release_rounds(
+    reader: Reader, release: Release, job: Job, cache: str | Path | None, ranks: Ranks, monitor: Monitor | None = None
+) -> int | None:
     """Fill `release.sums`, going on after the rounds that the job has saved. Returns the count of unusable images."""
-    feature_map, unreadable = reader.feature_map, None
+    feature_map = reader.feature_map
     rounds = feature_map.recipe.rounds
-    with ranks.progress("rounds", len(rounds), "round", even=False) as bar:
+    keeper = Keeper(reader, ranks, job.folder, job.charge, cache)
+    unreadable = None
+    with ranks.progress(
+        "embed", len(rounds), "round", job.done, even=False, images=reader.shards.manifest.count
+    ) as bar:
         for round in rounds:
+            ranks.each(partial(feature_map.adapt, release, round))
             if round >= job.done:
-                ranks.each(lambda: _prepare(reader, release, round, job, cache))  # noqa: B023
+                ranks.each(partial(keeper.prepare, round))
                 exact = sum_round(reader, round, release.guarantee.unit, ranks, job.partials(round))
-                ranks.main(lambda: job.release_round(round, exact.sums))  # noqa: B023
+                ranks.main(partial(_release_round, job, keeper, round, exact.sums))
                 unreadable = exact.unreadable if unreadable is None else unreadable
-            else:
-                feature_map.adapt(release, round)
+                bar.update()
             if round < rounds[-1]:
-                release.sums.update(ranks.main(lambda: job.released(round)))  # noqa: B023
+                release.sums.update(ranks.main(partial(job.released, round)))
             else:  # Only rank 0 needs the last round, which may be large.
-                ranks.main(lambda: release.sums.update(job.released(round)))  # noqa: B023
-            bar.update()
+                ranks.main(lambda: release.sums.update(job.released(rounds[-1])))
+            if monitor is not None and monitor.writer is not None:
+                _record(monitor, release, round)
+    ranks.each(keeper.finish)
     return unreadable
 
 
-def _prepare(reader: Reader, release: Release, round: int, job: Job, cache: str | Path | None) -> None:
-    """Adapt the round's views, and choose what to keep for the rounds after it."""
-    feature_map = reader.feature_map
-    feature_map.adapt(release, round)
-    job.folder.mkdir(0o700, parents=True, exist_ok=True)
-    before = feature_map.needed_after(round - 1) if round else []
-    names = {*before, *feature_map.needed_after(round)}
-    reader.cache.drop_all_but(names)
-    if cache is not None:
-        reader.keep(_costly(feature_map, {*names, *signal_names(feature_map.recipe.views_of(round))}), Path(cache))
-    fixed = {name for name in names if not feature_map.ready_from(name)}
-    if round == job.done and round:  # A resumed run goes back to what the first round kept.
-        fixed |= set(feature_map.needed_after(0))
-    reader.keep(fixed, job.folder)
-    # A signal that adapts belongs to one charge's noise.
-    reader.keep(names - fixed, job.folder / job.charge, durable=False)
+def _release_round(job: Job, keeper: Keeper, round: int, sums: Tensors) -> None:
+    """Noise that could not be saved was never read, so its permit stands, just as it would for a rerun."""
+    with phase("writing"):
+        keeper.make_room()
+        try:
+            job.release_round(round, sums)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            keeper.give_way()
+            if job.is_saved(round):
+                raise
+            job.release_round(round, sums)
+        shutil.rmtree(job.partials(round), ignore_errors=True)
 
 
-def _costly(feature_map: FeatureMap, names: Collection[str]) -> list[str]:
-    """What `--cache` keeps of these signals and their ancestors."""
-    declared = feature_map.recipe.signals
-    costly = {POOLED, *(spec.name for spec in declared if load_signal(spec.kind).costly)}
-    return [name for name in ancestry(names, declared) if name in costly and not feature_map.ready_from(name)]
+def _record(monitor: Monitor, release: Release, round: int) -> None:
+    """Curves of what has been released, and so is public."""
+    recipe = release.recipe
+    monitor.record("embed/budget_share", round + 1, sum(view.share for view in recipe.views if view.round <= round))
+    noisy = torch.cat([release.sums[view.name].flatten() for view in recipe.views_of(round)])
+    power = float(noisy.square().mean()) / release.noise_std**2
+    monitor.record("embed/signal_to_noise", round + 1, math.sqrt(max(0.0, power - 1)))
 
 
-def exact_rounds(reader: Reader, unit: str, ranks: Ranks) -> Tensors:
+def exact_rounds(reader: Reader, unit: str, ranks: Ranks, cache: str | Path | None = None) -> Tensors:
     """All rounds' sums with no noise, for a feature map that is already adapted. Only checks may call this."""
-    feature_map = reader.feature_map
     sums: Tensors = {}
-    with tempfile.TemporaryDirectory() as scratch:
-        for round in feature_map.recipe.rounds:
-            reader.keep(feature_map.needed_after(round), Path(scratch), durable=False)
+    with tempfile.TemporaryDirectory() as folder:
+        keeper = Keeper(reader, ranks, Path(folder), lasting=cache, durable=False)
+        for round in reader.feature_map.recipe.rounds:
+            keeper.prepare(round)
             sums |= sum_round(reader, round, unit, ranks).sums
-        reader.cache.drop_all_but([])
+        keeper.finish()
     return sums
 
 
@@ -90,20 +100,31 @@ def check_sensitivity(feature_map: FeatureMap, adjacency: str) -> None:
 
 
 @torch.no_grad()
-def rehearse(feature_map: FeatureMap, guarantee: Guarantee, classes: tuple[str, ...], rows: int = 2) -> Release:
-    """Every round on made-up images, so that what can fail does so before the charge. The result means nothing."""
-    recipe, device = feature_map.recipe, feature_map.compute.device
+def rehearse(
+    feature_map: FeatureMap, guarantee: Guarantee, classes: tuple[str, ...], rows: int = 2, cached_rows: int = 2
+) -> Release:
+    """Every round on made-up images, so that what can fail does so before the charge. The result means nothing.
+
+    The first round has batches of `rows`, and the others of `cached_rows`.
+    """
+    recipe = feature_map.recipe
+    device = feature_map.compute.device
     release = Release(recipe, guarantee, classes, {}, pinned=feature_map.pinned())
     images = (seeds.uniform((2, 3, recipe.size, recipe.size), "rehearsal").to(device) + 1) / 2
     fixed = feature_map.signals(images, {*signal_names(recipe.views_of(0)), *feature_map.needed_after(0)})
-    places = torch.arange(rows, device=device)
-    known, noise = {name: t[places % 2] for name, t in fixed.items()}, torch.Generator().manual_seed(0)
+    noise = torch.Generator().manual_seed(0)
     for round in recipe.rounds:
-        feature_map.adapt(release, round)
         specs = recipe.views_of(round)
-        known |= feature_map.derive(known, signal_names(specs))
-        sums = feature_map.sums(specs, known, places % len(classes), torch.ones(rows, device=device))
+        if round <= 1:
+            places = torch.arange(cached_rows if round else rows, device=device)
+            known = {name: fixed[name][places % 2] for name in (feature_map.needed_after(0) if round else fixed)}
+        feature_map.adapt(release, round)
+        signals = feature_map.derive(known, signal_names(specs))
+        known |= signals
+        if round and feature_map.is_unbatched(specs):
+            signals = {name: feature_map.narrowed(name, signal) for name, signal in signals.items()}
+        sums = feature_map.wide_sums(specs, signals, places % len(classes), torch.ones(len(places), device=device))
         for spec in specs:
-            exact = sums[spec.name].cpu().double() * spec.scale
+            exact = sums[spec.name].cpu() * spec.scale
             release.sums[spec.name] = exact + guarantee.noise_std * torch.randn(exact.shape, generator=noise)
     return release

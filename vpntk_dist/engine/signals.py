@@ -21,6 +21,12 @@ class Signal(nn.Module):
     needs: ClassVar[tuple[str, ...]] = (PIXELS,)
     #: Whether it is slow enough for `--cache` to keep it.
     costly: ClassVar[bool] = False
+    #: Whether the private pass rounds long rows to fp16, to keep them in half the space. Views still get fp32.
+    compact: ClassVar[bool] = False
+    #: False if it is so cheap that the private pass keeps what it needs in its place.
+    kept: ClassVar[bool] = True
+    #: For any kernel that it calls. The feature map sets it.
+    backend = "auto"
 
     def __init__(self, spec: SignalSpec, shapes: list[tuple[int, ...]], recipe: Recipe) -> None:
         """`shapes` are those of one sample of each signal that it needs."""

@@ -39,6 +39,9 @@ class View(nn.Module):
 
     #: Whether a prompt can match it: its sums have a derivative in the sample.
     matched: ClassVar[bool] = True
+    #: Whether `sums` takes any number of rows, fp16 too, and adds its blocks in float64 by itself. What a row adds
+    #: may not depend on that number. A round of such views is one call over all the rows that a rank holds.
+    unbatched: ClassVar[bool] = False
     dim: int
     centre: Tensor | None
 

@@ -7,11 +7,12 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from vpntk_kernels import reference
 from vpntk_kernels.backend import uses_triton
 from vpntk_kernels.dispatch import Call, Choice
-from vpntk_kernels.resize import stretch
+from vpntk_kernels.pixels import modulus, stretch
 from vpntk_kernels.trials.trial import TOLERANCE, Trial
 
 # These sizes span several of a GPU's tiles, and end inside one.
@@ -55,7 +56,8 @@ def compare(device: torch.device, *, backend: str = "auto", quick: bool = False)
         triton = importlib.util.find_spec("triton") is not None
     ways = ["torch", "triton"] if triton else ["torch"]
     verdicts = [_verdict(str(call), partial(_sums, call, device, ways)) for call in (QUICK if quick else FULL)]
-    return [*verdicts, _verdict("stretch", partial(_stretch, device, ways))]
+    checks = {"stretch": _stretch, "modulus": _modulus}
+    return verdicts + [_verdict(name, partial(check, device, ways)) for name, check in checks.items()]
 
 
 def _verdict(name: str, check: Callable[[], list[tuple[bool, str]]]) -> Verdict:
@@ -83,11 +85,22 @@ def _sums(call: Call, device: torch.device, ways: list[str]) -> list[tuple[bool,
 def _stretch(device: torch.device, ways: list[str]) -> list[tuple[bool, str]]:
     canvas = torch.randint(256, (3, 24, 24, 3), generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
     sides = torch.tensor([0, 13, 24], dtype=torch.int32)
-    expected = reference.stretch(canvas, sides)
+    found = {way: stretch(canvas.to(device), sides.to(device), torch.float32, backend=way) for way in ways}
+    return _against(reference.stretch(canvas, sides), found)
+
+
+def _modulus(device: torch.device, ways: list[str]) -> list[tuple[bool, str]]:
+    generator = torch.Generator().manual_seed(0)
+    maps = torch.rand(2, 3, 10, 10, generator=generator)
+    filters = torch.rand(12, 1, 5, 5, generator=generator) - 0.5
+    found = {way: modulus(maps.to(device), filters.to(device), 2, backend=way) for way in ways}
+    return _against(reference.modulus(maps, filters, 2), found)
+
+
+def _against(expected: Tensor, found: dict[str, Tensor]) -> list[tuple[bool, str]]:
     findings = []
-    for way in ways:
-        images = stretch(canvas.to(device), sides.to(device), torch.float32, backend=way)
-        error = float((images.cpu() - expected).abs().max())
+    for way, result in found.items():
+        error = float((result.cpu() - expected).abs().max())
         name = "kernel" if way == "triton" else "twin"
         findings.append((error <= TOLERANCE[torch.float32], f"the {name} is {error:.0e} from the reference"))
     return findings

@@ -18,7 +18,6 @@ from vpntk_dist.commands.bench.private_pass import made_up_shards, pass_rates
 from vpntk_dist.commands.bench.settings import BenchResult, BenchSettings
 from vpntk_dist.commands.bench.timing import rate
 from vpntk_dist.commands.bench.utility import utility
-from vpntk_dist.commands.embed import compile_extractor
 from vpntk_dist.common.machine import device_name
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.storage import Json, write_json
@@ -61,7 +60,6 @@ def bench(settings: BenchSettings) -> BenchResult:
             # Every rank makes the same shards for itself, so that nodes need no folder in common.
             source = given or open_shards(made_up_shards(Path(scratch), count))
             assert weights is not None
-            compile_extractor(feature_map, source.manifest.count // ranks.size)
             rates = pass_rates(source, feature_map, weights, ranks, rounds=1 if quick else 3)
             result["private_pass"] = {"images": source.manifest.count, "size": recipe.size, "images_per_s": rates}
             traced["private pass"] = lambda: _one_block(Reader(source, feature_map))

@@ -4,18 +4,41 @@ Releases name these features, so every constant here is part of the stored forma
 """
 
 import math
+from contextlib import nullcontext
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-SIDE, ANGLES = 32, 6
+from vpntk_kernels import modulus, true_fp32
+
+SIDE = 32
+ANGLES = 6
+GREY = 0.5
 #: Below this, a wavelet's response counts as none. It is a quarter of a grey level.
 QUIET = 1e-3
-#: What photographs give, roughly, at the first order and at the second. Logarithms are taken relative to these.
-TYPICAL = (0.012, 0.002)
+#: What photographs give, roughly, at the first order, at the second, and in colour. Logarithms are relative to these.
+TYPICAL_FIRST = 0.012
+TYPICAL_SECOND = 0.002
+TYPICAL_COLOUR = 0.004
 #: How little each harmonic over the angles is expected to vary, beside the mean over them.
 RARITY = (1.0, 2.0, 2.0, 6.0, 6.0, 8.0)
+#: Each kind of map is weighted so that all vary about as much. Harmonics count for more than the mean over the angles.
+BRIGHTNESS_GAIN = 0.2
+FIRST_GAIN = 0.05
+SECOND_GAIN = 0.13
+TINT_GAIN = 2
+COLOUR_GAIN = 0.1
+HARMONIC_GAIN = 1.5
+#: How little each kind is expected to vary, beside the first order. Rows begin with the coordinates that vary most.
+BRIGHTNESS_RARITY = 0.5
+SECOND_RARITY = 4
+TINT_RARITY = 0.25
+COLOUR_RARITY = 2
+#: A Morlet wavelet's deviation across its stripes in pixels, that over the one along them, and its radians a pixel.
+WIDTH = 0.85
+SLANT = 0.6
+FREQUENCY = 0.75 * math.pi
 
 
 class Scattering(nn.Module):
@@ -29,43 +52,53 @@ class Scattering(nn.Module):
         self.colour = channels == 3
         self.register_buffer("filters", _morlets(), persistent=False)
         self.pools = nn.ModuleDict({f"{a}_{b}": _Pool(a, b) for a, b in ((32, 16), (16, 8), (8, 4), (8, 2), (4, 2))})
-        flat, angular = torch.eye(1), _harmonics() * torch.tensor([1.0] + [1.5] * (ANGLES - 1))[:, None]
+        flat = torch.eye(1)
+        angular = _harmonics() * torch.tensor([1.0] + [HARMONIC_GAIN] * (ANGLES - 1))[:, None]
         rarity = torch.tensor(RARITY)
-        blocks = [_Block(8, flat * 0.2, torch.tensor([0.5]))]
-        blocks += [_Block(side, angular * 0.05 * math.sqrt(8 / side), rarity) for side in (8, 8, 4)]
-        blocks += [_Block(2, torch.kron(angular, angular) * 0.13, 4 * torch.kron(rarity, rarity))] * 3
+        blocks = [_Block(8, flat * BRIGHTNESS_GAIN, torch.tensor([BRIGHTNESS_RARITY]))]
+        blocks += [_Block(side, angular * FIRST_GAIN * math.sqrt(8 / side), rarity) for side in (8, 8, 4)]
+        blocks += [
+            _Block(2, torch.kron(angular, angular) * SECOND_GAIN, SECOND_RARITY * torch.kron(rarity, rarity))
+        ] * 3
         if self.colour:
-            blocks += [_Block(4, torch.eye(2) * 2, torch.full((2,), 0.25))]
-            blocks += [_Block(2, torch.block_diag(angular, angular) * 0.1, 2 * rarity.repeat(2))] * 2
+            blocks += [_Block(4, torch.eye(2) * TINT_GAIN, torch.full((2,), TINT_RARITY))]
+            blocks += [
+                _Block(2, torch.block_diag(angular, angular) * COLOUR_GAIN, COLOUR_RARITY * rarity.repeat(2))
+            ] * 2
         self.blocks = nn.ModuleList(blocks)
         self.register_buffer("order", torch.cat([b.rarity for b in blocks]).argsort(stable=True), persistent=False)
         self.width = len(self.order)
 
-    def forward(self, images: Tensor) -> Tensor:
-        images = images.float()
-        if images.shape[-2:] != (SIDE, SIDE):
-            images = F.interpolate(images, (SIDE, SIDE), mode="bilinear", antialias=True)
+    def forward(self, images: Tensor, backend: str = "auto") -> Tensor:
+        # A flat image's responses are small differences of large numbers, which TF32 or bf16 would drown.
+        with nullcontext() if torch.compiler.is_compiling() else true_fp32(images.device):
+            images = images.float()
+            if images.shape[-2:] != (SIDE, SIDE):
+                images = F.interpolate(images, (SIDE, SIDE), mode="bilinear", antialias=True)
+            maps = self._brightness_maps(images, backend) + (self._colour_maps(images, backend) if self.colour else [])
+            rows = torch.cat([block(m) for block, m in zip(self.blocks, maps, strict=True)], 1)
+            return rows.index_select(1, self.order)
+
+    def _brightness_maps(self, images: Tensor, backend: str) -> list[Tensor]:
         full = images.mean(1, keepdim=True)
         half = self._pooled(full, 16)
         quarter = self._pooled(half, 8)
-        fine, middle = self._pooled(self._modulus(full), 16), self._pooled(self._modulus(half), 8)
-        first = [self._pooled(fine, 8), middle, self._pooled(self._modulus(quarter), 4)]
-        second = [self._pooled(self._modulus(maps, 2), 2) for maps in (fine, first[0], middle)]
-        maps = [quarter - 0.5, *(_log(m, TYPICAL[0]) for m in first), *(_log(m, TYPICAL[1]) for m in second)]
-        if self.colour:
-            red, green, blue = images.expand(-1, 3, -1, -1).unbind(1)
-            half = self._pooled(torch.stack([red - green, (red + green) / 2 - blue], 1), 16)
-            quarter = self._pooled(half, 8)
-            maps.append(self._pooled(quarter, 4))
-            maps += [_log(self._pooled(self._modulus(m, 2), 2), 2 * TYPICAL[1]) for m in (half, quarter)]
-        return torch.cat([block(m) for block, m in zip(self.blocks, maps, strict=True)], 1).index_select(1, self.order)
+        fine = self._pooled(modulus(full, self.filters, backend=backend), 16)
+        middle = self._pooled(modulus(half, self.filters, backend=backend), 8)
+        first = [self._pooled(fine, 8), middle, self._pooled(modulus(quarter, self.filters, backend=backend), 4)]
+        second = [self._coarse_modulus(maps, backend) for maps in (fine, first[0], middle)]
+        return [quarter - GREY, *(_log(m, TYPICAL_FIRST) for m in first), *(_log(m, TYPICAL_SECOND) for m in second)]
 
-    def _modulus(self, maps: Tensor, stride: int = 1) -> Tensor:
-        """Each map's response at each angle: [n, c, s, s] gives [n, c × ANGLES, s / stride, s / stride]."""
-        padded = F.pad(maps, (2, 2, 2, 2), mode="replicate").flatten(0, 1)[:, None]
-        real, imaginary = F.conv2d(padded, self.filters, stride=stride).chunk(2, 1)
-        modulus = torch.addcmul(real.square().add_(1e-10), imaginary, imaginary).sqrt_()
-        return modulus.reshape(-1, maps.shape[1] * ANGLES, *modulus.shape[2:])
+    def _colour_maps(self, images: Tensor, backend: str) -> list[Tensor]:
+        red, green, blue = images.expand(-1, 3, -1, -1).unbind(1)
+        half = self._pooled(torch.stack([red - green, (red + green) / 2 - blue], 1), 16)
+        quarter = self._pooled(half, 8)
+        mean_colours = self._pooled(quarter, 4)
+        return [mean_colours, *(_log(self._coarse_modulus(m, backend), TYPICAL_COLOUR) for m in (half, quarter))]
+
+    def _coarse_modulus(self, maps: Tensor, backend: str) -> Tensor:
+        """Each map's response at each angle, in each quarter of the image."""
+        return self._pooled(modulus(maps, self.filters, stride=2, backend=backend), 2)
 
     def _pooled(self, maps: Tensor, side: int) -> Tensor:
         return self.pools[f"{maps.shape[-1]}_{side}"](maps)
@@ -83,7 +116,8 @@ class _Pool(nn.Module):
         weights = (-2 * distances.square()).exp()
         weights = F.normalize(weights * (weights > 1e-6), p=1, dim=0)
         # On small maps, one product over all positions is faster than one along each axis.
-        self.at_once, self.target = source <= 8, target
+        self.at_once = source <= 8
+        self.target = target
         self.register_buffer("matrix", torch.kron(weights, weights) if self.at_once else weights, persistent=False)
 
     def forward(self, maps: Tensor) -> Tensor:
@@ -120,10 +154,11 @@ def _morlets() -> Tensor:
     """[2 × ANGLES, 1, 5, 5]: the real parts, which sum to zero, and then the imaginary parts."""
     y, x = torch.meshgrid(torch.arange(-2, 3), torch.arange(-2, 3), indexing="ij")
     angles = (torch.arange(ANGLES) * math.pi / ANGLES)[:, None, None]
-    across, along = x * angles.cos() + y * angles.sin(), y * angles.cos() - x * angles.sin()
-    window = (-(across.square() + (0.6 * along).square()) / (2 * 0.85**2)).exp()
+    across = x * angles.cos() + y * angles.sin()
+    along = y * angles.cos() - x * angles.sin()
+    window = (-(across.square() + (SLANT * along).square()) / (2 * WIDTH**2)).exp()
     window = window / window.sum((1, 2), keepdim=True)
-    phase = 0.75 * math.pi * across
+    phase = FREQUENCY * across
     real = window * (phase.cos() - (window * phase.cos()).sum((1, 2), keepdim=True))
     return torch.cat([real, window * phase.sin()])[:, None]
 

@@ -18,13 +18,14 @@ class Wavelets(Signal):
     """Fixed wavelet features, which need no pretrained weights."""
 
     costly = True
+    compact = True
 
     def __init__(self, spec: SignalSpec, shapes: list[tuple[int, ...]], recipe: Recipe) -> None:
         super().__init__(spec, shapes, recipe)
         self.scattering = Scattering(recipe.channels)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.scattering(images)
+        return self.scattering(images, self.backend)
 
 
 class Centred(Signal):
@@ -44,6 +45,8 @@ class Centred(Signal):
 class ClassifierRows(Signal):
     """The rows that the classifier's head reads. The options are a `Design`."""
 
+    compact = True
+
     def __init__(self, spec: SignalSpec, shapes: list[tuple[int, ...]], recipe: Recipe) -> None:
         super().__init__(spec, shapes, recipe)
         self.rows = Rows(design_of(recipe), [shape[0] for shape in shapes])
@@ -62,23 +65,28 @@ class Residual(View):
     """
 
     matched = False
+    unbatched = True
     head: Tensor
     class_weights: Tensor
 
     def __init__(self, spec: ViewSpec, shape: tuple[int, ...], seed: int) -> None:
         super().__init__(spec, shape, seed)
-        self.dim, self.clip = self.width, 1.0
+        self.dim = self.width
+        self.clip = 1.0
         self.register_buffer("head", None)
         self.register_buffer("class_weights", None)
 
     def adapt(self, earlier: Release) -> None:
         state = descend(earlier, self.width, self.spec.options["step"])
-        self.head, self.clip = state.ahead().float(), state.schedule.clip
+        self.head = state.ahead().float()
+        self.clip = state.schedule.clip
         self.class_weights = state.weights.float()
 
     def sums(self, rows: Tensor, target: Target) -> Tensor:
         weights = target.weights * self.class_weights[target.groups]
-        return residual_sums(rows, target.groups, weights, self.head, self.clip, backend=target.backend)
+        return residual_sums(
+            rows, target.groups, weights, self.head, self.clip, backend=target.backend, dtype=torch.float64
+        )
 
 
 class Confusion(View):

@@ -19,6 +19,8 @@ _MOST_TRAITS = 16
 class Layout(Signal):
     """Where things are in an image, whatever its colour and contrast."""
 
+    compact = True
+
     def __init__(self, spec: SignalSpec, shapes: list[tuple[int, ...]], recipe: Recipe) -> None:
         super().__init__(spec, shapes, recipe)
         self.canvas = Canvas(recipe.size, recipe.channels)
@@ -38,6 +40,7 @@ class Appearance(Signal):
     """An image's traits, and then its layout."""
 
     needs = ("traits", "layout")
+    kept = False
 
     def forward(self, traits: Tensor, layout: Tensor) -> Tensor:
         return torch.cat([traits, layout], 1)

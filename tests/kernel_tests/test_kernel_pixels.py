@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from kernel_tests.cases import DEVICE
-from vpntk_kernels import reference, stretch
+from vpntk_kernels import modulus, reference, stretch
 
 
 @pytest.fixture(params=["torch", "triton"])
@@ -59,3 +59,39 @@ def test_bad_arguments_are_refused():
         stretch(canvas, sides.long(), torch.float32)
     with pytest.raises(ValueError, match="dtype must be"):
         stretch(canvas, sides, torch.float64)
+
+
+def waves(n, channels, side, angles=6, window=5):
+    generator = torch.Generator().manual_seed(0)
+    maps = torch.rand(n, channels, side, side, generator=generator)
+    return maps.to(DEVICE), (torch.rand(2 * angles, 1, window, window, generator=generator) - 0.5).to(DEVICE)
+
+
+@pytest.mark.parametrize("way", ["torch", "triton", "traced"])
+@pytest.mark.parametrize(("shape", "stride"), [((3, 2, 7), 1), ((2, 3, 9), 2), ((1, 1, 1), 1), ((1, 1, 6, 17, 3), 3)])
+def test_the_modulus_matches_its_reference(way, shape, stride, gpu_tiles, monkeypatch):
+    maps, filters = waves(*shape)
+    expected = reference.modulus(maps, filters, stride)
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: way == "traced")
+    found = modulus(maps, filters, stride, backend=way)
+    assert found.shape == expected.shape and (found - expected).abs().max() < 1e-5
+
+
+def test_the_modulus_has_a_gradient_and_keeps_images_apart():
+    maps, filters = waves(2, 1, 5)
+    maps.requires_grad_()
+    found, expected = (
+        torch.autograd.grad(moduli.sum(), maps)[0]
+        for moduli in (modulus(maps, filters, backend="triton"), reference.modulus(maps, filters))
+    )
+    assert torch.allclose(found, expected, atol=1e-4)
+    spoilt = maps.detach().index_fill(0, torch.tensor([0], device=DEVICE), torch.nan)
+    assert modulus(spoilt, filters, backend="triton")[1].isfinite().all()
+
+
+def test_the_modulus_refuses_other_shapes():
+    maps, filters = waves(1, 1, 4)
+    with pytest.raises(ValueError, match="maps must be"):
+        modulus(maps[..., :3], filters)
+    with pytest.raises(ValueError, match="filters must be"):
+        modulus(maps, filters[..., :4, :4])
