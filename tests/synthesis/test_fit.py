@@ -1,5 +1,7 @@
 import json
+import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -110,6 +112,14 @@ def test_going_on_refuses_what_does_not_belong_to_the_model(release_of, tmp_path
     ]:
         with pytest.raises(UserError, match=message):
             fit(release_of(preset), tmp_path / out, resume=model, **options)
+
+
+def test_a_released_versions_unfinished_fit_goes_on(tmp_path, monkeypatch):
+    stored, step, taken = Path(__file__).parents[1] / "stored/v2", Trainer.step, []
+    folder = shutil.copytree(stored / "unfinished-fit", tmp_path / "fit")
+    monkeypatch.setattr(Trainer, "step", lambda self, number: taken.append(number) or step(self, number))
+    assert fit(stored / "release", folder / "model", steps=2, batch_size=8).steps == 2
+    assert taken == [1] and [path.name for path in folder.iterdir()] == ["model"]
 
 
 def test_a_fit_leaves_tf32_as_it_was(release_of, tmp_path, monkeypatch):

@@ -13,7 +13,7 @@ from vpntk_dist.common import seeds
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.monitor import phase
 from vpntk_dist.common.ranks import Ranks
-from vpntk_dist.common.storage import Json, digest, require_new
+from vpntk_dist.common.storage import Json, digest, read_json, require_new
 from vpntk_dist.common.tensors import Tensors, checksum, prefixed, under
 from vpntk_dist.engine.compute import Compute
 from vpntk_dist.engine.ddp_engine import DdpEngine, Engine
@@ -28,7 +28,8 @@ from vpntk_dist.engine.prompts import Context, Prompt, Settings, load_prompt, st
 from vpntk_dist.engine.training import LOSSES, Checkpoint, Trainer, train
 from vpntk_dist.generators import images_shown
 from vpntk_dist.privacy.public_images import packings_behind, require_public
-from vpntk_dist.release.release import Release
+from vpntk_dist.release.release import DESCRIPTION as RELEASE_DESCRIPTION
+from vpntk_dist.release.release import Release, describe_recipe
 
 
 @command(FitSettings)
@@ -44,7 +45,8 @@ def fit(options: FitSettings) -> FitResult:
     else:
         name, settings = ranks.each(lambda: _check_resumed(options, earlier, release))
     borrowed = ranks.main(lambda: check_generator(options, packings_behind(release.record)))
-    origin = [_fingerprint(release), name, asdict(settings), options.generator, *filter(None, [options.caption])]
+    fingerprint = ranks.each(lambda: _fingerprint(Path(options.release), release))
+    origin = [fingerprint, name, asdict(settings), options.generator, *filter(None, [options.caption])]
     key = digest(origin if earlier is None else [origin, earlier.description])
     ranks.agree([key, options.engine, options.micro_batch, options.checkpoint_every])
     checkpoint = Checkpoint(out, key, ranks)
@@ -163,5 +165,8 @@ def _engine(options: FitOptions, prompt: Prompt, context: Context) -> Engine:
     return DeepSpeedEngine(prompt, context.settings, context.ranks, options.deepspeed_config)
 
 
-def _fingerprint(release: Release) -> list[object]:
-    return [release.describe(), checksum(release.sums)]
+def _fingerprint(folder: Path, release: Release) -> list[object]:
+    """By the description as it is stored, so that a later version, which says more, finds the same checkpoint."""
+    stored = read_json(folder / RELEASE_DESCRIPTION, "release")
+    del stored["kind"], stored["format_version"]
+    return [stored | describe_recipe(release.recipe), checksum(release.sums)]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from vpntk_dist.commands import command
 from vpntk_dist.commands.fit import reopen
-from vpntk_dist.commands.sample_settings import SampleOptions, SampleResult, SampleSettings
+from vpntk_dist.commands.sample_settings import LEAST_EFFORT, SampleOptions, SampleResult, SampleSettings
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.storage import digest, require_new
@@ -51,6 +51,11 @@ def check_sample(options: SampleOptions, prompt: str) -> None:
         raise UserError(
             f"The prompt {prompt!r} draws each sample in one pass, so --effort would change nothing. Leave it out."
         )
+
+
+def least_effort(prompt: str) -> float:
+    """For trying the prompt of that name, when the samples do not matter."""
+    return LEAST_EFFORT if load_prompt(prompt).has_effort else 1
 
 
 def _sampler(model: Model, settings: SampleSettings, ranks: Ranks) -> Sampler:

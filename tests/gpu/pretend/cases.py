@@ -11,6 +11,7 @@ from gpu.pretend.device import counts
 from support import make_shards
 from vpntk_dist import embed, fit, predict, sample
 from vpntk_dist.commands.checks.made_up import on_made_up_images
+from vpntk_dist.commands.sample import least_effort
 from vpntk_dist.common import registry
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.engine import preflight
@@ -59,7 +60,8 @@ def through_all_steps(preset, extractor, folder, card):
         # A step that would be recorded is watched a second time, once it has put its constants on the device.
         count = 1 + load_prompt(load_preset(preset).prompt).recordable
         fitted = fit(folder / "release", folder / "model", steps=count, bank=4, **common)
-        drawn = sample(folder / "model", folder / "synthetic", count=6)
+        effort = least_effort(fitted["prompt"])
+        drawn = sample(folder / "model", folder / "synthetic", count=6, effort=effort, backend="triton")
         if "teacher_recall" in Release.load(folder / "release").describe():
             predict(folder / "release", shards, out=folder / "labels.csv", extractor=common["extractor"])
     step = steps[-1] if steps else None

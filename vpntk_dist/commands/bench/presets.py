@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from time import perf_counter
+from typing import NamedTuple
 
 import torch
 
@@ -12,7 +13,7 @@ from vpntk_dist.commands.bench.private_pass import made_up_shards
 from vpntk_dist.commands.checks.made_up import on_made_up_images
 from vpntk_dist.commands.embed import embed
 from vpntk_dist.commands.fit import fit
-from vpntk_dist.commands.sample import sample
+from vpntk_dist.commands.sample import least_effort, sample
 from vpntk_dist.common import registry
 from vpntk_dist.common.storage import Json
 from vpntk_dist.engine.presets import load_preset
@@ -20,38 +21,64 @@ from vpntk_dist.engine.prompts import load_prompt
 from vpntk_dist.engine.weights import save_random_extractor
 
 logger = logging.getLogger("vpntk")
-#: Images, samples, and the most steps. A GPU takes all of a fit's steps.
-_GPU, _CPU, _QUICK = (16_384, 2048, 10**9), (256, 128, 5), (16, 4, 1)
+
+
+class _Work(NamedTuple):
+    images: int
+    samples: int
+    #: The samples of a prompt that trains each of them.
+    trained_samples: int
+    most_steps: int
+
+
+_GPU = _Work(images=16_384, samples=2048, trained_samples=256, most_steps=10**9)
+_CPU = _Work(images=256, samples=128, trained_samples=8, most_steps=5)
+_QUICK = _Work(images=16, samples=4, trained_samples=4, most_steps=1)
+_FIRST_IMAGES = 256
+_QUICK_SIZE = 8
 
 
 def preset_rows(device: torch.device, quick: bool, folder: Path) -> list[Json]:
     """Each command is timed whole, with its loading and writing. On a GPU, a small run first compiles and tunes."""
-    images, count, most_steps = _QUICK if quick else _CPU if device.type == "cpu" else _GPU
-    shards, rows = made_up_shards(folder / "timed", images), []
-    few = made_up_shards(folder / "few", 256) if device.type != "cpu" and not quick else None
+    work = _QUICK if quick else _CPU if device.type == "cpu" else _GPU
+    shards = made_up_shards(folder / "timed", work.images)
+    few = made_up_shards(folder / "few", _FIRST_IMAGES) if work is _GPU else None
+    rows = []
     for name in registry.PRESETS.names():
         logger.info("Timing --preset %s", name)
         preset = load_preset(name)
-        usual = load_prompt(preset.prompt).defaults.steps
-        size, steps = 8 if quick else preset.size, min(usual, most_steps)
-        extractor = preset.extractor and _stand_in(preset.extractor, quick, folder)
+        prompt = load_prompt(preset.prompt)
+        size = _QUICK_SIZE if quick else preset.size
+        steps = min(prompt.defaults.steps, work.most_steps)
+        count = work.trained_samples if prompt.has_effort else work.samples
+        least = least_effort(preset.prompt)
+        extractor = preset.extractor and stand_in(preset.extractor, quick, folder)
         run = partial(_seconds, name, size, extractor, count, {"batch_size": 8, "bank": 4} if quick else {})
         with on_made_up_images():
-            first = sum(run(few, min(1, steps), folder / f"{name}-first")) if few else None
-            embed_s, fit_s, sample_s = run(shards, steps, folder / name)
-        row = {"preset": name, "size": size, "images": images, "embed_images_per_s": images / embed_s}
-        row |= {"steps": steps, "default_steps": usual, "fit_s": fit_s, "samples_per_s": count / sample_s}
+            first = sum(run(few, min(1, steps), least, folder / f"{name}-first")) if few else None
+            embed_s, fit_s, sample_s = run(shards, steps, least if quick else 1, folder / name)
+        row = {"preset": name, "size": size, "images": work.images, "embed_images_per_s": work.images / embed_s}
+        row |= {"steps": steps, "default_steps": prompt.defaults.steps, "fit_s": fit_s}
+        row["samples_per_s"] = count / sample_s
         rows.append(row | ({"first_use_s": first} if first else {}))
     return rows
 
 
 def _seconds(
-    preset: str, size: int, extractor: str | None, count: int, fitting: Json, shards: Path, steps: int, out: Path
+    preset: str,
+    size: int,
+    extractor: str | None,
+    count: int,
+    fitting: Json,
+    shards: Path,
+    steps: int,
+    effort: float,
+    out: Path,
 ) -> list[float]:
     commands: list[Callable[[], object]] = [
         partial(embed, shards, out / "release", epsilon=1, preset=preset, size=size, extractor=extractor),
         partial(fit, out / "release", out / "model", steps=steps, extractor=extractor, **fitting),
-        partial(sample, out / "model", out / "synthetic", count=count),
+        partial(sample, out / "model", out / "synthetic", count=count, effort=effort, extractor=extractor),
     ]
     seconds = []
     for command in commands:  # Each ends by writing a file, so the device has finished.
@@ -61,7 +88,7 @@ def _seconds(
     return seconds
 
 
-def _stand_in(name: str, quick: bool, folder: Path) -> str:
+def stand_in(name: str, quick: bool, folder: Path) -> str:
     """Random weights in the shape of a preset's extractor: DINOv2-small, or else ResNet-18."""
     if quick or "dinov2" not in name:
         architecture = "test_resnet" if quick else "resnet18"

@@ -1,9 +1,13 @@
 """The private pass beside the usual way to write it, and beside its own two halves alone."""
 
 import io
+import math
+import mmap
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -26,6 +30,8 @@ from vpntk_dist.engine.weights import Weights
 from vpntk_shards import ShardSet, pack, plan
 
 _DISTINCT = 256
+#: The batches that each of the usual loader's workers has under way, as PyTorch's default has it.
+_PREFETCH = 2
 
 
 def made_up_shards(folder: Path, count: int, seed: int = 0) -> Path:
@@ -72,12 +78,28 @@ def pass_rates(
 
     measures = {
         "vpntk": lambda: timed(lambda: sum_round(reader, 0, "image", ranks), count),
-        "usual": lambda: timed(usual.run, len(usual)),
+        "usual": lambda: timed(usual.run, len(usual.samples)),
         "decode_alone": lambda: timed(decode, count),
         "extractor_alone": lambda: sum(ranks.gather(extract())),
     }
     samples = [{name: measure() for name, measure in measures.items()} for _ in range(rounds + 1)]
     return {name: float(np.median([sample[name] for sample in samples[1:]])) for name in measures}
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    """A batch in memory that the workers got by forking. A tensor would cross through /dev/shm, which may be small."""
+
+    slots: ClassVar[Tensor]
+    slot: int
+    labels: list[int]
+
+    def images(self) -> Tensor:
+        return self.slots[self.slot, : len(self.labels)]
+
+    def pin_memory(self) -> tuple[Tensor, list[int]]:
+        """The loader calls this in its own thread."""
+        return self.images().pin_memory(), self.labels
 
 
 class _Usual(Dataset):
@@ -87,7 +109,15 @@ class _Usual(Dataset):
         import timm
 
         self.samples = [sample for block in blocks for sample in shards.read(block)]
-        self.feature_map, self.device, size = feature_map, feature_map.compute.device, feature_map.recipe.size
+        self.feature_map = feature_map
+        self.device = feature_map.compute.device
+        self.rows = 256 if self.device.type == "cuda" else 16
+        self.workers = cores_per_rank()
+        size = feature_map.recipe.size
+        # A slot for each batch that is under way, and one for the batch in use.
+        shape = (_PREFETCH * self.workers + 1, self.rows, 3, size, size)
+        memory = mmap.mmap(-1, math.prod(shape) * torch.float32.itemsize)
+        self.slots = torch.frombuffer(memory, dtype=torch.float32).view(shape)
         self.model = timm.create_model(f"local-dir:{weights.folder}", pretrained=True, num_classes=0)
         self.model.eval().to(self.device)
         normalise = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
@@ -95,20 +125,34 @@ class _Usual(Dataset):
         self.transform = transforms.Compose(steps)
 
     def __len__(self) -> int:
-        return len(self.samples)
+        return math.ceil(len(self.samples) / self.rows)
 
-    def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        sample = self.samples[index]
-        return self.transform(Image.open(io.BytesIO(sample.data)).convert("RGB")), sample.label
+    def __getitem__(self, batch: int) -> _Loaded:
+        samples = self.samples[batch * self.rows : (batch + 1) * self.rows]
+        loaded = _Loaded(batch % len(self.slots), [sample.label for sample in samples])
+        images = [self.transform(Image.open(io.BytesIO(sample.data)).convert("RGB")) for sample in samples]
+        torch.stack(images, out=loaded.images())
+        return loaded
 
     @torch.no_grad()
     def run(self) -> Tensor:
-        view, cuda = self.feature_map.views["ntk"], self.device.type == "cuda"
+        view = self.feature_map.views["ntk"]
         assert isinstance(view, Ntk)
         closed = eager_ntk(view.network.to(self.device), self.feature_map.classes)
-        workers = cores_per_rank()
         total = torch.zeros(self.feature_map.classes, view.dim, device=self.device)
-        for images, labels in DataLoader(self, 256 if cuda else 16, num_workers=workers, pin_memory=cuda):
+        pinned = self.device.type == "cuda"
+        _Loaded.slots = self.slots
+        loader = DataLoader(
+            self,
+            None,
+            num_workers=self.workers,
+            pin_memory=pinned,
+            prefetch_factor=_PREFETCH,
+            multiprocessing_context="fork",
+        )
+        for loaded in loader:
+            images, classes = loaded if pinned else (loaded.images(), loaded.labels)
+            labels = torch.tensor(classes)
             features = view.scaled(self.model(images.to(self.device, non_blocking=True))) * view.width**0.5
             total += closed(
                 features, labels.to(self.device), features.new_ones(len(labels)), int(labels.bincount().max())

@@ -90,7 +90,9 @@ def _collective(ranks: Ranks) -> str:
     total = ranks.sum(values * (ranks.rank + 1))
     if not torch.equal(total, values * (ranks.size * (ranks.size + 1) // 2)):
         raise ArithmeticError("the sum over ranks is wrong")
-    return f"a sum over {ranks.size} ranks is exact" if ranks.size > 1 else "one rank; use torchrun to check several"
+    if not ranks.has_group:
+        return "no process group; use torchrun to check one"
+    return f"a sum over {ranks.size} ranks is exact, through {'NCCL' if ranks.device.type == 'cuda' else 'gloo'}"
 
 
 def _shared_memory(device: torch.device) -> str:

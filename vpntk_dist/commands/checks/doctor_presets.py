@@ -9,7 +9,7 @@ import torch
 
 from vpntk_dist.commands.embed import embed
 from vpntk_dist.commands.fit import fit
-from vpntk_dist.commands.sample import sample
+from vpntk_dist.commands.sample import least_effort, sample
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.engine.compute import Compute
 from vpntk_dist.engine.feature_map import open_feature_map
@@ -40,7 +40,8 @@ def check_preset(preset: str, extractor: str, compute: Compute, folder: Path) ->
     loss = fit(release, model, steps=2, bank=4, **common).loss
     if loss is not None and not math.isfinite(loss):
         raise ArithmeticError("the loss is not finite")
-    sample(model, folder / "synthetic", count=4)
+    effort = least_effort(load_preset(preset).prompt)
+    sample(model, folder / "synthetic", count=4, effort=effort, backend=backend, precision=compute.precision)
     if compute.device.type == "cpu" and backend == "torch" and compute.dtype == torch.float32:
         return "embed, fit and sample ran"
 

@@ -10,8 +10,7 @@ import torch
 from vpntk_dist.commands.embed import recipe_for
 from vpntk_dist.commands.evaluate_settings import EvaluateOptions
 from vpntk_dist.commands.fit import check_fit, fit
-from vpntk_dist.commands.sample import check_sample, sample
-from vpntk_dist.commands.sample_settings import LEAST_EFFORT
+from vpntk_dist.commands.sample import check_sample, least_effort, sample
 from vpntk_dist.commands.steps import Steps
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.quiet import quiet
@@ -75,8 +74,7 @@ def rehearse_steps(shards: str | Path, steps: Steps, scratch: Path, scored: bool
         prompt, usual = check_fit(steps.fit, steps.embed.preset)
         brief = replace(steps.fit, steps=min(1, usual.steps), bank=2, cache=None, tensorboard=None)
         fit(scratch / "release", scratch / "model", **brief.keywords())
-        effort = LEAST_EFFORT if load_prompt(prompt).has_effort else 1
-        few = replace(steps.sample, count=_SAMPLES, effort=effort, tensorboard=None)
+        few = replace(steps.sample, count=_SAMPLES, effort=least_effort(prompt), tensorboard=None)
         sample(scratch / "model", scratch / "synthetic", **few.keywords())
     for folder in {steps.fit.tensorboard, steps.sample.tensorboard} - {None}:
         ranks.main(partial(require_writable, Path(str(folder))))
