@@ -42,7 +42,7 @@ class ReleaseOptions(Seeded):
         return Guarantee(self.epsilon, self.delta, self.unit or "image", self.adjacency)
 
 
-class EmbedOptions(Watched, Cached, Computing, Budgeted, ReleaseOptions):
+class EmbedOptions(Cached, Computing, Budgeted, ReleaseOptions, Watched):
     classes_are_public: bool = option(
         "", "confirm that undeclared class names may be published", default=False, free=True
     )
