@@ -1,11 +1,10 @@
 """Frozen public generators, chosen by name, and the banks of images that are drawn from them."""
 
-from .bank import NEARNESS_SAMPLE, nearness, select_bank
+from .bank import nearness, select_bank
 from .base import DifferentiableGenerator, Generator, map_labels
 from .loading import images_shown, load_generator, paths_read
 
 __all__ = [
-    "NEARNESS_SAMPLE",
     "DifferentiableGenerator",
     "Generator",
     "images_shown",

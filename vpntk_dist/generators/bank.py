@@ -23,7 +23,7 @@ _CHOICE = 8
 #: A class keeps at least so many, even if the classifier takes them for another class.
 _FEWEST = 4
 #: Nearness is measured on so many of a set's first images.
-NEARNESS_SAMPLE = 256
+_MEASURED = 256
 #: They are compared at no more than this side. From this correlation, one picture is plainly a copy of the other.
 _COMPARED_SIDE, _NEAR_COPY = 64, 0.95
 
@@ -95,10 +95,10 @@ def nearness(images: Tensor, bank: Tensor) -> Json:
     mirrored. `within_bank` is the median for the bank's images among themselves: what another such image would get.
     """
     side = min(images.shape[-1], bank.shape[-1], _COMPARED_SIDE)
-    images = images[:NEARNESS_SAMPLE]
+    images = images[:_MEASURED]
     known = _outlines(bank, side)
     nearest = _correlations(_outlines(images, side), known).amax(1)
-    probes = torch.arange(0, len(bank), max(1, len(bank) // NEARNESS_SAMPLE))
+    probes = torch.arange(0, len(bank), max(1, len(bank) // _MEASURED))
     among_bank = _correlations(known[probes], known)
     among_bank[torch.arange(len(probes)), probes] = -1
     return {

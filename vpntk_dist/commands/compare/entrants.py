@@ -14,7 +14,7 @@ import torch
 from vpntk_dist.commands.compare.folder import CHARGE, CLASSIFIER, COST, RESULT
 from vpntk_dist.commands.compare.pages import write_rival_statement
 from vpntk_dist.commands.compare.rows import SIZE, drawn_images, enlarged, read_features, read_pixels, units_of
-from vpntk_dist.commands.evaluate import class_indices, evaluate, score
+from vpntk_dist.commands.evaluate import evaluate
 from vpntk_dist.commands.predict import predict
 from vpntk_dist.commands.run.chain import RELEASE, SYNTHETIC, Chain
 from vpntk_dist.common import seeds
@@ -27,6 +27,8 @@ from vpntk_dist.common.tensors import Tensors, read_tensors, write_tensors
 from vpntk_dist.engine.job import Job, homes
 from vpntk_dist.engine.sampling import PREVIEW, PREVIEW_CLASSES, PREVIEW_COLUMNS, sheet
 from vpntk_dist.evaluation.image_sets import Rows
+from vpntk_dist.evaluation.judges import class_indices
+from vpntk_dist.evaluation.metrics import score
 from vpntk_dist.methods.classifier.rounds import has_classifier
 from vpntk_dist.methods.rivals.dp_sgd import Head
 from vpntk_dist.methods.rivals.mechanism import Mechanism, PrivateRows, Rival, calibrate_spends

@@ -18,7 +18,12 @@ _NOTE = "Private: measured on real test images, and outside the guarantee. Accur
 #: The plot, in inches.
 _WIDTH, _MARGINS, _ROW_HEIGHT, _MOST_HEIGHT = 8, 1.6, 0.28, 60
 #: Different judges never share a column.
-_COLUMNS = {"cnn": "CNN from scratch", "resnet": "ResNet from scratch", "linear": "through an extractor"}
+_COLUMNS = {
+    "cnn": "CNN from scratch",
+    "resnet": "ResNet from scratch",
+    "linear": "through an extractor",
+    "finetune": "pretrained and fine-tuned",
+}
 
 
 def summarise(cell: Cell, scores: Sequence[Json], names: Sequence[str]) -> Json:

@@ -68,10 +68,10 @@ class Teachers:
         images, squares, owners, starts = self._classes[label]
         scale = 2 * BANDWIDTH * self.pixels
         away = (-(fakes - image).square().sum(1) / scale).softmax(0) @ fakes
-        nearness = (2 * images @ image - squares) / scale
-        nearest = nearness.new_zeros(len(starts)).scatter_reduce(0, owners, nearness, "amax", include_self=False)
-        weights = (nearness - nearest[owners]).exp()
-        weights /= torch.zeros_like(nearest).index_add(0, owners, weights)[owners]
+        exponents = (2 * images @ image - squares) / scale
+        largest = exponents.new_zeros(len(starts)).scatter_reduce(0, owners, exponents, "amax", include_self=False)
+        weights = (exponents - largest[owners]).exp()
+        weights /= torch.zeros_like(largest).index_add(0, owners, weights)[owners]
         if basis is not None:
             images = images @ basis
             away = away @ basis
