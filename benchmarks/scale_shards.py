@@ -6,19 +6,24 @@ python benchmarks/scale_shards.py --images FOLDER_OF_JPEGS --scratch FOLDER
 import argparse
 import hashlib
 import json
+import math
 import multiprocessing
 import resource
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from vpntk_shards import Block, Manifest, Shard, decode_square, image_files, open_shards, pack, share_blocks
 
-BLOCK_SIZE = 256 * 9000
+#: A made-up block has `ROWS` images of about 9 KB, and a shard has `BLOCKS` of them.
+ROWS, BLOCKS = 256, 16
+BLOCK_SIZE = ROWS * 9000
+IMAGES_OF_A_PERSON = 16
 
 
 @contextmanager
@@ -53,18 +58,19 @@ def time_pack(count: int, folder: Path) -> None:
 
 
 def make_up_manifest(count: int, persons: bool, folder: Path) -> None:
-    """Shards of 4096 images, 16 for each person, as sparse files of the right size."""
+    """The shards are sparse files of the right size."""
     shards = []
-    for number in range(-(-count // 4096)):
-        digests = [hashlib.sha256(b"%d %d" % (number, block)).hexdigest() for block in range(16)]
-        blocks = tuple(Block(at * BLOCK_SIZE, BLOCK_SIZE, 256, digest) for at, digest in enumerate(digests))
-        shards.append(Shard(f"shard-{number:06d}.tar", 16 * BLOCK_SIZE, blocks))
+    for number in range(math.ceil(count / (ROWS * BLOCKS))):
+        digests = [hashlib.sha256(b"%d %d" % (number, block)).hexdigest() for block in range(BLOCKS)]
+        blocks = tuple(Block(at * BLOCK_SIZE, BLOCK_SIZE, ROWS, digest) for at, digest in enumerate(digests))
+        shards.append(Shard(f"shard-{number:06d}.tar", BLOCKS * BLOCK_SIZE, blocks))
         with (folder / shards[-1].name).open("wb") as file:
             file.truncate(shards[-1].size)
-    total = 4096 * len(shards)
-    manifest = Manifest(classes=("a", "b"), count=total, persons=total // 16 if persons else None, shards=tuple(shards))
+    total = ROWS * BLOCKS * len(shards)
+    manifest = Manifest(classes=("a", "b"), count=total, shards=tuple(shards))
     if persons:
-        manifest = manifest.with_person_images(np.full(total, 16, np.uint32), folder)
+        manifest = replace(manifest, persons=total // IMAGES_OF_A_PERSON)
+        manifest = manifest.with_person_images(np.full(total, IMAGES_OF_A_PERSON, np.uint32), folder)
     manifest.save(folder)
     size = (folder / "manifest.json").stat().st_size
     print(json.dumps({"images": total, "persons": persons, "bytes": size}), flush=True)

@@ -182,10 +182,14 @@ def _lines(mapping: dict[str, Any], indent: str) -> Iterator[str]:
 
 
 def _cells(row: dict[str, Any]) -> dict[str, str]:
-    """A table's row, with the entries of a nested object as columns of their own."""
+    """A table's row, with the entries of a nested object as columns of their own. Rates keep their unit."""
     cells: dict[str, Any] = {}
     for key, value in row.items():
-        cells |= value if isinstance(value, dict) else {key: value}
+        if not isinstance(value, dict):
+            cells[key] = value
+            continue
+        unit = f"\n{key.removesuffix('_per_s')}/s" if key.endswith("_per_s") else ""
+        cells |= {f"{name}{unit}": inner for name, inner in value.items()}
     return {key: _shown(value) for key, value in cells.items()}
 
 

@@ -1,20 +1,24 @@
-"""`bench`: the kernels, the private pass and a step of `fit`, each beside its peers, and every preset."""
+"""`bench`: the kernels, the private pass and a step of `fit`, each beside its peers, every preset, and scaling."""
 
 import logging
+import math
 import tempfile
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from matplotlib.figure import Figure
+from torch.autograd import DeviceType
 from torch.profiler import profile as profiling
 from torch.profiler import record_function
 
 from vpntk_dist.commands import command
 from vpntk_dist.commands.bench.fitting import fit_steps
-from vpntk_dist.commands.bench.kernel import kernel_rows
-from vpntk_dist.commands.bench.presets import preset_rows
+from vpntk_dist.commands.bench.kernel import kernel_rows, traced_kernels
+from vpntk_dist.commands.bench.presets import preset_rows, traced_preset
 from vpntk_dist.commands.bench.private_pass import made_up_shards, pass_rates
+from vpntk_dist.commands.bench.scaling import scaling
 from vpntk_dist.commands.bench.settings import BenchResult, BenchSettings
 from vpntk_dist.commands.bench.timing import rate
 from vpntk_dist.commands.bench.utility import utility
@@ -27,11 +31,15 @@ from vpntk_dist.engine.presets import make_recipe
 from vpntk_dist.engine.reader import Reader
 from vpntk_dist.engine.weights import save_random_extractor
 from vpntk_kernels import tuning
-from vpntk_shards import open_shards
+from vpntk_shards import ShardSet, open_shards
 
 logger = logging.getLogger("vpntk")
 #: Made-up images for each rank.
 _IMAGES = {"cuda": 32_768, "cpu": 256}
+_QUICK_IMAGES = 16
+_TRACED_STEPS = 5
+#: For each part of a profile.
+_LISTED_OPERATIONS = 8
 
 
 @command(BenchSettings)
@@ -42,37 +50,31 @@ def bench(settings: BenchSettings) -> BenchResult:
     """
     if settings.suite == "utility":
         return BenchResult(utility=utility(settings))
-    ranks, out, shards, only, quick = Ranks.join(), Path(settings.out), settings.shards, settings.only, settings.quick
-    given = None if shards is None else ranks.each(lambda: open_shards(shards))
+    ranks = Ranks.join()
+    out = Path(settings.out)
+    quick = settings.quick
+    given = ranks.each(lambda: None if settings.shards is None else open_shards(settings.shards))
     ranks.main(lambda: out.mkdir(parents=True, exist_ok=True))
     traced: dict[str, Callable[[], object]] = {}
     result: Json = {"device": device_name(ranks.device), "ranks": ranks.size, "torch": str(torch.__version__)}
-    if "kernel" in only:
+    if "kernel" in settings.only:
         logger.info("Timing the kernels")
         result["kernel"] = ranks.main(lambda: kernel_rows(ranks.device, quick))
-    with tempfile.TemporaryDirectory() as scratch, tuning() as choices:
-        extractor = save_random_extractor(Path(scratch) / "extractor", "test_resnet" if quick else "resnet18")
-        recipe, weights = make_recipe("paper", 32 if quick else 256, extractor, 0)
-        feature_map = FeatureMap(recipe, len(given.manifest.classes) if given else 2, Compute(ranks.device), weights)
-        if "private-pass" in only:
-            logger.info("Timing the private pass")
-            count = (16 if quick else _IMAGES[ranks.device.type]) * ranks.size
-            # Every rank makes the same shards for itself, so that nodes need no folder in common.
-            source = given or open_shards(made_up_shards(Path(scratch), count))
-            assert weights is not None
-            rates = pass_rates(source, feature_map, weights, ranks, rounds=1 if quick else 3)
-            result["private_pass"] = {"images": source.manifest.count, "size": recipe.size, "images_per_s": rates}
-            traced["private pass"] = lambda: _one_block(Reader(source, feature_map))
-        if "fit" in only and ranks.is_main:
-            logger.info("Timing fit")
-            steps = fit_steps(feature_map, 8 if quick else None)
-            rates = {name: rate(step, 1, ranks.device, 0.01 if quick else 2) for name, step in steps.items()}
-            result["fit"] = {"steps_per_s": rates}
-            traced["fit"] = lambda: [steps["vpntk"]() for _ in range(5)]
-        if "presets" in only:
-            result["presets"] = ranks.main(lambda: preset_rows(ranks.device, quick, Path(scratch) / "presets"))
+    with tempfile.TemporaryDirectory() as folder, tuning() as choices:
+        scratch = Path(folder)
+        if "kernel" in settings.only and settings.profile and ranks.is_main:
+            traced |= traced_kernels(ranks.device, quick)
+        if {"private-pass", "fit"}.intersection(settings.only):
+            result |= _paper_parts(settings, given, ranks, scratch, traced)
+        if "presets" in settings.only:
+            result["presets"] = ranks.main(lambda: preset_rows(ranks.device, quick, scratch / "presets"))
+            if settings.profile and ranks.is_main:
+                traced[f"--preset {settings.preset}"] = traced_preset(settings.preset, quick, scratch / "traced")
+        if "scaling" in settings.only:
+            logger.info("Timing --preset %s on one CPU rank and on two", settings.preset)
+            result["scaling"] = ranks.main(lambda: scaling(settings, scratch / "scaling"))
         if settings.profile:
-            result["trace"] = ranks.main(lambda: _trace(traced, out / "trace.json"))
+            result |= ranks.main(lambda: _profile(traced, out / "trace.json"))
     if choices:
         result["tuning"] = choices
     result["plot"] = str(out / "bench.png")
@@ -81,19 +83,66 @@ def bench(settings: BenchSettings) -> BenchResult:
     return BenchResult(result)
 
 
+def _paper_parts(
+    settings: BenchSettings,
+    given: ShardSet | None,
+    ranks: Ranks,
+    scratch: Path,
+    traced: dict[str, Callable[[], object]],
+) -> Json:
+    """The private pass and a step of `fit`, as far as they are chosen. Each adds some of its work to `traced`."""
+    quick = settings.quick
+    extractor = save_random_extractor(scratch / "extractor", "test_resnet" if quick else "resnet18")
+    recipe, weights = make_recipe("paper", 32 if quick else 256, extractor, 0)
+    assert weights is not None
+    feature_map = FeatureMap(recipe, len(given.manifest.classes) if given else 2, Compute(ranks.device), weights)
+    result: Json = {}
+    if "private-pass" in settings.only:
+        logger.info("Timing the private pass")
+        count = (_QUICK_IMAGES if quick else _IMAGES[ranks.device.type]) * ranks.size
+        # Every rank makes the same shards for itself, so that nodes need no folder in common.
+        source = given or open_shards(made_up_shards(scratch, count))
+        rates = pass_rates(source, feature_map, weights, ranks, rounds=1 if quick else 3)
+        result["private_pass"] = {"images": source.manifest.count, "size": recipe.size, "images_per_s": rates}
+        traced["private pass"] = lambda: _one_block(Reader(source, feature_map))
+    if "fit" in settings.only and ranks.is_main:
+        logger.info("Timing fit")
+        steps = fit_steps(feature_map, 8 if quick else None)
+        rates = {name: rate(step, 1, ranks.device, 0.01 if quick else 2) for name, step in steps.items()}
+        result["fit"] = {"steps_per_s": rates}
+        traced["fit"] = lambda: [steps["vpntk"]() for _ in range(_TRACED_STEPS)]
+    return result
+
+
 def _one_block(reader: Reader) -> None:
     for _, batches in reader.read([0], [POOLED]):
         for batch in batches:
             reader.feature_map.sums(reader.feature_map.recipe.views, batch.signals, batch.labels, batch.usable.float())
 
 
-def _trace(parts: dict[str, Callable[[], object]], path: Path) -> str:
+def _profile(parts: dict[str, Callable[[], object]], path: Path) -> Json:
+    """Write one trace of all parts, and list the costliest operations of each, without the time of those they call."""
     with profiling() as trace:
         for name, work in parts.items():
             with record_function(name):
                 work()
+                if torch.cuda.is_initialized():
+                    torch.cuda.synchronize()
     trace.export_chrome_trace(str(path))
-    return str(path)
+    events = trace.events()
+    # By time, and not by nesting: on a GPU, a backward pass runs in a thread of its own.
+    on_host = [event for event in events if event.device_type == DeviceType.CPU]
+    spans = {event.name: event.time_range for event in on_host if event.name in parts}
+    rows = []
+    for part, span in spans.items():
+        totals: dict[str, Counter[str]] = defaultdict(Counter)
+        for event in on_host:
+            if event.name != part and span.start <= event.time_range.start < span.end:
+                times = {"cpu_ms": event.self_cpu_time_total / 1000, "gpu_ms": event.self_device_time_total / 1000}
+                totals[event.name].update({"calls": 1, **times})
+        costliest = sorted(totals, key=lambda name: (totals[name]["gpu_ms"], totals[name]["cpu_ms"]), reverse=True)
+        rows += [{"part": part, "operation": name, **totals[name]} for name in costliest[:_LISTED_OPERATIONS]]
+    return {"trace": str(path), "operations": rows}
 
 
 def save_plot(result: Json, path: Path) -> None:
@@ -109,7 +158,10 @@ def save_plot(result: Json, path: Path) -> None:
     for key, title in ("embed_images_per_s", "embed: images/s"), ("samples_per_s", "sample: samples/s"):
         if "presets" in result:
             panels[title] = {row["preset"]: row[key] for row in result["presets"]}
-    rows = -(-len(panels) // 2)
+    if "scaling" in result:
+        commands = result["scaling"]["commands"]
+        panels["serial share: %"] = {row["command"]: 100 * row["serial_share"] for row in commands}
+    rows = math.ceil(len(panels) / 2)
     figure = Figure((11, 0.5 + 2 * rows), layout="constrained")
     figure.suptitle(result["device"])
     for place, (title, rates) in enumerate(panels.items(), 1):

@@ -26,7 +26,9 @@ def fit_steps(feature_map: FeatureMap, batch_size: int | None = None) -> dict[st
 
     Ours also computes the mask's surrogate gradient, which the eager step is spared.
     """
-    view, ranks, classes = feature_map.views["ntk"], Ranks.alone(), feature_map.classes
+    view = feature_map.views["ntk"]
+    ranks = Ranks.alone()
+    classes = feature_map.classes
     assert isinstance(view, Ntk)
     rng = torch.Generator().manual_seed(0)
     sums = {COUNT: torch.full((classes, 1), 100.0), "ntk": torch.randn(classes, view.dim, generator=rng)}
@@ -40,15 +42,17 @@ def fit_steps(feature_map: FeatureMap, batch_size: int | None = None) -> dict[st
         prompt = Shift.from_bank(bank, settings.kappa).to(ranks.device)
         return Trainer(prompt, prompt.objective(context), DdpEngine(prompt, settings, ranks), context)
 
-    ours, numbers, plain = fastest_step(trainer()), count(), trainer()
+    ours = fastest_step(trainer())
+    numbers = count()
+    peer = trainer()
     closed = eager_ntk(view.network.to(ranks.device), classes)
-    optimizer = torch.optim.Adam(plain.prompt.parameters(), settings.lr)
+    optimizer = torch.optim.Adam(peer.prompt.parameters(), settings.lr)
 
     def eager() -> Tensor:
-        noise = torch.randn(len(plain.labels), plain.prompt.noise_dim, device=ranks.device)
-        rows = plain.prompt(plain.labels, noise) * view.width**0.5
-        embedding = closed(rows, plain.labels, plain.weights, len(rows) // classes)
-        loss = plain.objective(embedding.view(1, -1)) + settings.alpha * plain.prompt.penalty()
+        noise = torch.randn(len(peer.labels), peer.prompt.noise_dim, device=ranks.device)
+        rows = peer.prompt(peer.labels, noise) * view.width**0.5
+        embedding = closed(rows, peer.labels, peer.weights, len(rows) // classes)
+        loss = peer.objective(embedding.view(1, -1)) + settings.alpha * peer.prompt.penalty()
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

@@ -69,7 +69,7 @@ def kernel_rows(device: torch.device, quick: bool) -> list[dict[str, Any]]:
     On a GPU, the NTK sums also have "auto", which users get: the fastest way that tuning finds.
     """
     rows = []
-    for work in QUICK_WORK if quick else GPU_WORK if device.type == "cuda" else CPU_WORK:
+    for work in _works(device, quick):
         batch, network = make_inputs(work, device)
         with tuning():
             rates = {
@@ -78,6 +78,32 @@ def kernel_rows(device: torch.device, quick: bool) -> list[dict[str, Any]]:
             }
         rows.append({**asdict(work), "samples_per_s": rates})
     return rows
+
+
+def traced_kernels(device: torch.device, quick: bool) -> dict[str, Callable[[], object]]:
+    """For the first work of each operation, one call as users get it. Each has been run once, to compile and tune."""
+    calls: dict[str, Callable[[], object]] = {}
+    for work in _works(device, quick):
+        if (name := f"kernel: {work.op}") not in calls:
+            batch, network = make_inputs(work, device)
+            ways = peers(work, batch[1], network, compiled=False)
+            on_gpu = device.type == "cuda" and (ways.get("auto") or ways["triton"]).sums
+            calls[name] = partial(_call, on_gpu or ways["twin"].sums, batch, work.backward)
+            calls[name]()
+    return calls
+
+
+def _call(sums: Any, batch: tuple[Tensor, ...], backward: bool) -> None:
+    x, labels, weights = batch
+    result = sums(x.requires_grad_(backward), labels, weights)
+    if backward:
+        torch.autograd.grad(result, x, torch.ones_like(result))
+
+
+def _works(device: torch.device, quick: bool) -> tuple[Work, ...]:
+    if quick:
+        return QUICK_WORK
+    return GPU_WORK if device.type == "cuda" else CPU_WORK
 
 
 def make_inputs(work: Work, device: torch.device) -> tuple[tuple[Tensor, Tensor, Tensor], Network | None]:
@@ -111,7 +137,7 @@ def peers(work: Work, labels: Tensor, network: Network | None, compiled: bool) -
         )
     else:
         ours = partial(ntk_sums, network=network)
-        matrix, bias, readout = network.weights[0], network.biases[0], network.weights[1].float().sum(0)
+        matrix, bias, readout = _operands(network)
         closed = partial(_closed_ntk, matrix=matrix, bias=bias, readout=readout, **sizes)
         chunk = max(1, (2**28 if labels.is_cuda else 2**22) // network.dim)
         # A backward pass keeps every chunk's gradients.
@@ -134,10 +160,15 @@ def peers(work: Work, labels: Tensor, network: Network | None, compiled: bool) -
 
 
 def eager_ntk(network: Network, classes: int) -> Callable[[Tensor, Tensor, Tensor, int], Tensor]:
-    """The `eager` peer for a plain network. It takes rows, labels, weights and the size of the largest class."""
-    operands = network.weights[0], network.biases[0], network.weights[1].float().sum(0)
+    """The `eager` peer for one hidden layer. It takes rows, labels, weights and the size of the largest class."""
+    operands = _operands(network)
     outputs = len(network.weights[1])
     return lambda x, labels, weights, longest: _closed_ntk(x, labels, weights, *operands, classes, longest, outputs)
+
+
+def _operands(network: Network) -> tuple[Tensor, Tensor, Tensor]:
+    """The first layer's matrix and bias, and the sum of the output layer's rows."""
+    return network.weights[0], network.biases[0], network.weights[1].float().sum(0)
 
 
 def _samples_per_s(peer: Peer, batch: tuple[Tensor, ...], backward: bool, seconds: float) -> float | None:

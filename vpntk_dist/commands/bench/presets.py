@@ -35,7 +35,8 @@ _GPU = _Work(images=16_384, samples=2048, trained_samples=256, most_steps=10**9)
 _CPU = _Work(images=256, samples=128, trained_samples=8, most_steps=5)
 _QUICK = _Work(images=16, samples=4, trained_samples=4, most_steps=1)
 _FIRST_IMAGES = 256
-_QUICK_SIZE = 8
+QUICK_SIZE = 8
+QUICK_FIT: Json = {"batch_size": 8, "bank": 4}
 
 
 def preset_rows(device: torch.device, quick: bool, folder: Path) -> list[Json]:
@@ -48,12 +49,12 @@ def preset_rows(device: torch.device, quick: bool, folder: Path) -> list[Json]:
         logger.info("Timing --preset %s", name)
         preset = load_preset(name)
         prompt = load_prompt(preset.prompt)
-        size = _QUICK_SIZE if quick else preset.size
+        size = QUICK_SIZE if quick else preset.size
         steps = min(prompt.defaults.steps, work.most_steps)
         count = work.trained_samples if prompt.has_effort else work.samples
         least = least_effort(preset.prompt)
         extractor = preset.extractor and stand_in(preset.extractor, quick, folder)
-        run = partial(_seconds, name, size, extractor, count, {"batch_size": 8, "bank": 4} if quick else {})
+        run = partial(_seconds, name, size, extractor, count, QUICK_FIT if quick else {})
         with on_made_up_images():
             first = sum(run(few, min(1, steps), least, folder / f"{name}-first")) if few else None
             embed_s, fit_s, sample_s = run(shards, steps, least if quick else 1, folder / name)
@@ -62,6 +63,21 @@ def preset_rows(device: torch.device, quick: bool, folder: Path) -> list[Json]:
         row["samples_per_s"] = count / sample_s
         rows.append(row | ({"first_use_s": first} if first else {}))
     return rows
+
+
+def traced_preset(name: str, quick: bool, folder: Path) -> Callable[[], object]:
+    """The three commands of one preset, with little enough work for a trace."""
+    preset = load_preset(name)
+    shards = made_up_shards(folder, _QUICK.images)
+    extractor = preset.extractor and stand_in(preset.extractor, quick, folder)
+    size = QUICK_SIZE if quick else preset.size
+    run = partial(_seconds, name, size, extractor, _QUICK.samples, QUICK_FIT)
+
+    def work() -> None:
+        with on_made_up_images():
+            run(shards, _QUICK.most_steps, least_effort(preset.prompt), folder)
+
+    return work
 
 
 def _seconds(

@@ -27,9 +27,10 @@ from vpntk_dist.engine.ntk import Ntk
 from vpntk_dist.engine.private_pass import sum_round
 from vpntk_dist.engine.reader import Reader
 from vpntk_dist.engine.weights import Weights
-from vpntk_shards import ShardSet, pack, plan
+from vpntk_shards import ShardSet, pack, share_blocks
 
 _DISTINCT = 256
+_WIDTH, _HEIGHT = 178, 218
 #: The batches that each of the usual loader's workers has under way, as PyTorch's default has it.
 _PREFETCH = 2
 
@@ -40,8 +41,8 @@ def made_up_shards(folder: Path, count: int, seed: int = 0) -> Path:
     for name in "ab":
         (folder / "images" / name).mkdir(parents=True)
     for number in range(min(count, _DISTINCT)):
-        smooth = Image.fromarray(rng.integers(24, 232, (14, 11, 3), np.uint8)).resize((178, 218))
-        pixels = np.asarray(smooth) + rng.integers(-5, 6, (218, 178, 1))
+        smooth = Image.fromarray(rng.integers(24, 232, (14, 11, 3), np.uint8)).resize((_WIDTH, _HEIGHT))
+        pixels = np.asarray(smooth) + rng.integers(-5, 6, (_HEIGHT, _WIDTH, 1))
         Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(folder / f"{number}.jpg", quality=75)
     for number in range(count):
         (folder / "images" / "ab"[number % 2] / f"{number}.jpg").hardlink_to(folder / f"{number % _DISTINCT}.jpg")
@@ -53,11 +54,13 @@ def pass_rates(
     shards: ShardSet, feature_map: FeatureMap, weights: Weights, ranks: Ranks, rounds: int
 ) -> dict[str, float]:
     """Images a second over all ranks: medians of `rounds`, in which the four take turns, after one to warm up."""
-    reader, size, device = Reader(shards, feature_map), feature_map.recipe.size, ranks.device
-    mine = plan(shards, ranks.size)[ranks.rank]
+    reader = Reader(shards, feature_map)
+    size = feature_map.recipe.size
+    device = ranks.device
+    mine = share_blocks(shards, ranks.size)[ranks.rank]
     count = sum(shards.blocks[block].count for block in mine)
     # The usual way is slow, so it gets a quarter of the blocks. Its files are already in memory.
-    usual = _Usual(shards, mine[: -(-len(mine) // 4)], feature_map, weights)
+    usual = _Usual(shards, mine[: math.ceil(len(mine) / 4)], feature_map, weights)
     images = torch.rand(reader.batch_size, 3, size, size, device=device).contiguous(memory_format=torch.channels_last)
 
     def timed(work: Callable[[], object], items: int) -> float:

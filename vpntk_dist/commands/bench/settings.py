@@ -1,4 +1,4 @@
-"""The options of `bench utility`."""
+"""The settings and the result of `bench`."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -33,19 +33,20 @@ class UtilityOptions(Cached):
     )
     measures: Sequence[str] = option("NAME,…", "for utility: what is scored", default=MEASURES, choices=MEASURES)
     repeats: int = option("N", "for utility: releases in each row", default=3, low=1, high=100)
-    preset: str = option("NAME", "for utility: a preset that makes images", default="images")
-    size: int = option("PX", "for utility: the images' side", default=32, low=1, high=MAX_SIZE)
+    preset: str = option("NAME", "for utility and scaling: a preset that makes images", default="images")
+    size: int = option("PX", "for utility and scaling: the images' side", default=32, low=1, high=MAX_SIZE)
     count: int = option("N", "for utility: synthetic images from each release", default=COUNT, low=1, high=MAX_COUNT)
     judge_images: int = option(
         "N", "for utility: the images, synthetic or real, that linear and finetune get", default=400, low=1
     )
 
 
-PARTS = ("kernel", "private-pass", "fit", "presets")
+USUAL_PARTS = ("kernel", "private-pass", "fit", "presets")
+PARTS = (*USUAL_PARTS, "scaling")
 
 
 class BenchSettings(UtilityOptions, Command):
-    """Measure the kernels, the private pass, fit and every preset; or the accuracy on public data sets."""
+    """Measure the kernels, the private pass, fit, every preset and the scaling; or the accuracy on public data sets."""
 
     function = "vpntk_dist.commands.bench.bench:bench"
     on_all_ranks = True
@@ -56,20 +57,24 @@ class BenchSettings(UtilityOptions, Command):
     shards: str | Path | None = option(
         "SHARDS", "real images, in place of made-up ones; nothing is released", default=None
     )
-    only: Sequence[str] = option("PART,…", "the parts to run", default=PARTS, choices=PARTS)
+    only: Sequence[str] = option("PART,…", "the parts to run", default=USUAL_PARTS, choices=PARTS)
+    images: int = option("N", "for scaling: made-up images to pack, embed and predict", default=4096, low=1, high=10**6)
+    samples: int = option("N", "for scaling: images to sample", default=1024, low=1, high=10**6)
     quick: bool = option("", "small sizes, to check that it runs", default=False)
-    profile: bool = option("", "also write a trace for Perfetto", default=False)
+    profile: bool = option("", "also write a trace for Perfetto, and list the costliest operations", default=False)
 
     def check(self) -> None:
         if (self.suite == "utility") != (self.data is not None):
             raise UserError("--data and utility go together: vpntk bench utility --data DIR.")
-        if self.suite == "utility" and (self.quick or self.profile or self.shards or self.only != PARTS):
+        if self.suite == "utility" and (self.quick or self.profile or self.shards or self.only != USUAL_PARTS):
             raise UserError(
                 "--quick, --profile, --shards and --only are not for utility. "
                 "Choose a part of it with --sets, --epsilon, --adjacency, --measures and --repeats."
             )
         if not (self.sets and self.epsilon and self.adjacency and self.measures):
             raise UserError("--sets, --epsilon, --adjacency and --measures each need at least one value.")
+        if self.profile and set(self.only) == {"scaling"}:
+            raise UserError("--profile cannot trace the ranks of scaling. Give it to embed, fit or sample themselves.")
         if not self.only:
             raise UserError(f"--only names nothing. Choose from: {', '.join(PARTS)}.")
 
@@ -83,6 +88,11 @@ class BenchResult(Result):
     private_pass: dict[str, Any] | None
     fit: dict[str, Any] | None
     presets: list[dict[str, Any]] | None
+    #: The `preset`, the `size`, and a row for each of the `commands`.
+    scaling: dict[str, Any] | None
+    #: With a profile: the trace's path, and the costliest operations of each part.
+    trace: str | None
+    operations: list[dict[str, Any]] | None
     #: On a GPU, what was chosen for each call of a kernel.
     tuning: dict[str, str] | None
     #: For utility: its `rows`, the sets that are `absent`, and the file of its `table`.

@@ -1,0 +1,153 @@
+"""How much of each command is serial, from CPU time on one rank and on two.
+
+With T₁ the time of one rank alone, and T₂ that of the busier of two, the serial share is 2·T₂/T₁ − 1. It counts what
+rank 0 does alone and what every rank repeats. A run on a few images gives the part that does not grow with them.
+
+torchrun starts this module as the two ranks. Each has one thread, no decoding worker and no GPU.
+"""
+
+import json
+import logging
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import vpntk_dist
+from vpntk_dist.commands.bench.presets import QUICK_FIT, QUICK_SIZE, stand_in
+from vpntk_dist.commands.bench.private_pass import made_up_shards
+from vpntk_dist.commands.bench.settings import BenchSettings
+from vpntk_dist.commands.sample import least_effort
+from vpntk_dist.common.errors import UserError
+from vpntk_dist.common.ranks import Ranks, leave
+from vpntk_dist.common.storage import Json
+from vpntk_dist.engine.presets import load_preset
+from vpntk_dist.methods.classifier.rounds import has_classifier
+from vpntk_dist.privacy.register import public_data
+from vpntk_dist.release.release import Release
+from vpntk_shards import pack
+
+RANKS = 2
+#: The images of the run that gives the fixed time.
+FEW = 8
+QUICK_IMAGES = 32
+
+
+class Trial(NamedTuple):
+    folder: str
+    preset: str
+    size: int
+    extractor: str | None
+    images: int
+    samples: int
+    effort: float
+    #: For `fit`, which only makes a model to sample from.
+    fitting: Json
+
+
+def scaling(settings: BenchSettings, folder: Path) -> Json:
+    """A row for each of `pack`, `embed`, `sample`, and `predict` if the preset has a classifier."""
+    quick = settings.quick
+    preset = load_preset(settings.preset)
+    trial = Trial(
+        folder=str(folder),
+        preset=settings.preset,
+        size=QUICK_SIZE if quick else settings.size,
+        extractor=preset.extractor and stand_in(preset.extractor, quick, folder),
+        images=QUICK_IMAGES if quick else settings.images,
+        samples=QUICK_IMAGES if quick else settings.samples,
+        effort=least_effort(preset.prompt) if quick else 1,
+        fitting={"steps": 1, **(QUICK_FIT if quick else {})},
+    )
+    for count in {FEW, trial.images}:
+        made_up_shards(folder / str(count), count)
+    # This process may itself be a rank of another job.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("TORCHELASTIC")}
+    environment |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={RANKS}"]
+    words = [*torchrun, "-m", __name__, json.dumps(trial)]
+    process = subprocess.run(words, env=environment, capture_output=True, text=True)
+    if (folder / "refusal").exists():
+        raise UserError((folder / "refusal").read_text())
+    if process.returncode:
+        raise RuntimeError(f"The ranks of the benchmark failed:\n{process.stderr}")
+    return {"preset": trial.preset, "size": trial.size, "commands": json.loads((folder / "rows.json").read_text())}
+
+
+def summary(command: str, count: int, alone: float, few: list[float], shared: list[float]) -> Json:
+    """From CPU seconds: for `count` images on one rank, and on each of two ranks for `FEW` images and for `count`."""
+    fixed = max(few)
+    image = max(alone - fixed, 0) / count
+    # Rank 0's lead over the other rank, as far as it grows with the images.
+    serial = min(max((shared[0] - shared[1]) - (few[0] - few[1]), 0) / count, image)
+    return {
+        "command": command,
+        "images": count,
+        "one_rank_s": alone,
+        "rank_0_s": shared[0],
+        "rank_1_s": shared[1],
+        "balance": max(shared) / min(shared),
+        "serial_share": min(max(RANKS * max(shared) / alone - 1, 0), 1),
+        "fixed_s": fixed,
+        "ms_per_image": 1000 * image,
+        "serial_ms_per_image": 1000 * serial,
+    }
+
+
+def _measure(trial: Trial, ranks: Ranks) -> list[Json]:
+    folder = Path(trial.folder)
+    release = folder / "embed-warm"
+    model = folder / "model"
+    extractor = {"extractor": trial.extractor}
+
+    def run_pack(count: int, out: Path) -> object:
+        return pack(folder / str(count) / "images", out, keep_links=True, team=Ranks.join())
+
+    def run_embed(count: int, out: Path) -> object:
+        shards = folder / str(count) / "shards"
+        return vpntk_dist.embed(shards, out, epsilon=1, preset=trial.preset, size=trial.size, workers=0, **extractor)
+
+    def run_sample(count: int, out: Path) -> object:
+        return vpntk_dist.sample(model, out, count=count, effort=trial.effort, **extractor)
+
+    def run_predict(count: int, out: Path) -> object:
+        return vpntk_dist.predict(release, folder / str(count) / "shards", out=out.with_suffix(".csv"), **extractor)
+
+    def row(command: str, work: Callable[[int, Path], object], count: int) -> Json:
+        def seconds(count: int, run: str) -> float:
+            start = time.process_time()
+            work(count, folder / f"{command}-{run}")
+            return time.process_time() - start
+
+        seconds(FEW, "warm")
+        few = ranks.gather(seconds(FEW, "few"))
+        alone = ranks.main(lambda: seconds(count, "alone"))
+        return summary(command, count, alone, few, ranks.gather(seconds(count, "shared")))
+
+    rows = [row("pack", run_pack, trial.images), row("embed", run_embed, trial.images)]
+    vpntk_dist.fit(release, model, **extractor, **trial.fitting)
+    rows.append(row("sample", run_sample, trial.samples))
+    if has_classifier(Release.load(release).recipe):
+        rows.append(row("predict", run_predict, trial.images))
+    return rows
+
+
+def _main(trial: Trial) -> None:
+    logging.getLogger("vpntk").setLevel(logging.ERROR)
+    ranks = Ranks.join()
+    folder = Path(trial.folder)
+    try:
+        with public_data():
+            rows = _measure(trial, ranks)
+    except UserError as error:
+        (folder / "refusal").write_text(str(error))
+        raise
+    ranks.main(lambda: (folder / "rows.json").write_text(json.dumps(rows)))
+    leave()
+
+
+if __name__ == "__main__":
+    _main(Trial(*json.loads(sys.argv[1])))
