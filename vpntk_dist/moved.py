@@ -69,7 +69,7 @@ MOVED = {
     "synthesis.fit": "commands.fit engine.feature_map engine.prompts",
     "synthesis.generators": "generators",
     "synthesis.prompts": "engine.prompts",
-    "synthesis.sample": "commands.sample engine.sampling",
+    "synthesis.sample": "commands.sample engine.sampling engine.set_formats",
     "synthesis.settings": "engine.prompts",
     "teacher": "methods.classifier",
     "teacher.exporting": "commands.export",

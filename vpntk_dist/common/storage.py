@@ -14,7 +14,9 @@ from vpntk_shards import atomic
 write_bytes = atomic.write_file
 Json = dict[str, Any]
 FORMAT_VERSION = 2
-_CHECKSUMS, _SELF = "checksums", "description"
+_CHECKSUMS = "checksums"
+#: Among the checksums, that of the JSON itself.
+_SELF = "description"
 #: From format 2 on, these kinds always have checksums.
 _CHECKED = ("release", "model", "feature set")
 

@@ -9,6 +9,9 @@ from vpntk_dist.common.registry import VIEWS
 from vpntk_dist.common.tensors import Tensors
 from vpntk_dist.release.release import Release
 
+#: Keeps the cosine of an embedding of zeros finite.
+_TINY = 1e-30
+
 
 class Objective(nn.Module):
     """Embeddings are by view: sums over a class divided by the size of the whole set, as in the paper.
@@ -39,9 +42,13 @@ class Objective(nn.Module):
         if self.loss == "mmd":
             return distance
         # From dot products, which take far fewer passes over a long embedding than `cosine_similarity` does.
-        error, target = (first + rest[0]) / 2 if rest else first, self.target * self.scale
-        square, along, own = target @ target, error @ target, error @ error if rest else distance
-        cosine = 1 - (square + along) * (square * (square + 2 * along + own)).clamp_min(1e-30).rsqrt()
+        error = (first + rest[0]) / 2 if rest else first
+        target = self.target * self.scale
+        target_square = target @ target
+        along = error @ target
+        error_square = error @ error if rest else distance
+        embedding_square = target_square + 2 * along + error_square
+        cosine = 1 - (target_square + along) * (target_square * embedding_square).clamp_min(_TINY).rsqrt()
         return cosine if self.loss == "cosine" else (distance + cosine) / 2
 
     def update(self, embedding: Tensor) -> None:

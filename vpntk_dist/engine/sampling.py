@@ -29,12 +29,7 @@ from vpntk_dist.common.monitor import Progress, phase
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.storage import require_new, sync, write_bytes
 from vpntk_dist.engine.prompts import Prompt, SampleBlock
-from vpntk_dist.engine.set_formats import FOLDERS as FOLDERS
-from vpntk_dist.engine.set_formats import PREVIEW as PREVIEW
-from vpntk_dist.engine.set_formats import PREVIEW_CLASSES as PREVIEW_CLASSES
-from vpntk_dist.engine.set_formats import PREVIEW_COLUMNS as PREVIEW_COLUMNS
 from vpntk_dist.engine.set_formats import Sample, SetFormat
-from vpntk_dist.engine.set_formats import sheet as sheet
 from vpntk_shards.manifest import Shard
 
 logger = logging.getLogger("vpntk")

@@ -25,7 +25,7 @@ from vpntk_dist.common.registry import RIVALS
 from vpntk_dist.common.storage import Json, new_folder, read_json, write_json
 from vpntk_dist.common.tensors import Tensors, read_tensors, write_tensors
 from vpntk_dist.engine.job import Job, homes
-from vpntk_dist.engine.sampling import PREVIEW, PREVIEW_CLASSES, PREVIEW_COLUMNS, sheet
+from vpntk_dist.engine.set_formats import PREVIEW, PREVIEW_CLASSES, PREVIEW_COLUMNS, sheet
 from vpntk_dist.evaluation.image_sets import Rows
 from vpntk_dist.evaluation.judges import class_indices
 from vpntk_dist.evaluation.metrics import score
