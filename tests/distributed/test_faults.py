@@ -1,5 +1,6 @@
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from distributed.workers import command, finish, killed, on_ranks, start
 from support import SMALL, charges, exact_sums, flat, make_shards, weights_of
@@ -9,6 +10,7 @@ from vpntk_dist.release.release import Release
 
 DECODE = "vpntk_dist.engine.decoding._decode"
 JOB = "vpntk_dist.engine.job"
+SUM_ROUND = "vpntk_dist.engine.rounds.sum_round"
 
 
 @pytest.mark.parametrize(
@@ -34,6 +36,29 @@ def test_a_killed_rank_leaves_no_release_and_the_rerun_a_whole_one(rank, place, 
     release = Release.load(out)
     assert torch.allclose(flat(release.sums), flat(exact_sums(shards, release=release)), rtol=0, atol=2e-3)
     assert len(charges(shards)) == in_all and not list(shards.glob(".partial*"))
+
+
+def test_the_default_preset_goes_on_after_two_kills_on_other_ranks(tmp_path):
+    """Once among the rounds of appearance, and once among the classifier's steps.
+
+    Each round adapts to the noise before it, so a round that was resumed wrongly leaves more than noise over.
+    """
+    shards = make_shards(tmp_path / "shards", 30, shard_size=10)
+    out = tmp_path / "release"
+    options = {"epsilon": 1000, "size": 8, "workers": 0}
+    saved = {}
+    for ranks, victim, call in [(2, 1, 4), (1, 0, 20)]:
+        statuses = on_ranks(ranks, killed, victim, SUM_ROUND, call, embed, shards, out, **options)
+        assert statuses[victim] == -9 and not out.exists()
+        for file in shards.glob(".partial-*/*.safetensors"):
+            saved = load_file(file) | saved
+    assert on_ranks(2, embed, shards, out, **options) == [0, 0]
+    release = Release.load(out)
+    assert len(charges(shards)) == 1 and not list(shards.glob(".partial*"))
+    early = [view.name for view in release.recipe.views if view.round < 22]
+    assert all(torch.equal(saved[name], release.sums[name]) for name in early)
+    for name, exact in exact_sums(shards, release=release).items():
+        assert (release.sums[name] - exact).abs().max() < 7 * release.noise_std, name
 
 
 def test_a_resumed_pass_reads_only_what_is_left(tmp_path, monkeypatch):

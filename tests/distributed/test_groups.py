@@ -1,6 +1,5 @@
 """How ranks meet, and what they send each other."""
 
-
 import pytest
 import torch
 import torch.distributed as dist

@@ -1,4 +1,7 @@
-"""Break each privacy rule in a copy of the source, and check that its test fails. CI runs this file."""
+"""Break each privacy rule and each safety net in a copy of the source, and check that its test fails.
+
+CI runs this file. With arguments, it tries only the faults whose test has one of them in its name.
+"""
 
 import os
 import shutil
@@ -25,6 +28,15 @@ FAULTS = [
     ("rule_7", "engine/job.py", "self.ledger.draw(self.charge, round, self.guarantee)", "pass"),
     ("rule_8", "privacy/custody.py", "guarantee.delta >= 1 / units", "False"),
 ]
+#: The same for what guards stored releases and accuracy.
+FAULTS += [
+    ("after_a_retuning", "release/older.py", '"coefficients": 8.0', '"coefficients": 7.0'),
+    ("after_a_retuning", "release/older.py", '"directions": 2.2', '"directions": 2.0'),
+    ("after_a_retuning", "methods/images/estimates.py", "tuning = self.tuning", "tuning = rounds.TUNING"),
+    ("default_keeps_its_floors", "methods/images/rounds.py", "CLASSIFIER_SHARE = 0.7", "CLASSIFIER_SHARE = 0.05"),
+]
+#: Where the tests are, if not in `privacy/test_rules.py`.
+PLACES = {"after_a_retuning": "stored/test_stored_colour.py", "default_keeps_its_floors": "synthesis/test_accuracy.py"}
 
 
 def is_caught(test, file, text, broken):
@@ -32,15 +44,17 @@ def is_caught(test, file, text, broken):
         target = Path(shutil.copytree(ROOT / "vpntk_dist", Path(folder) / "vpntk_dist")) / file
         assert text in target.read_text(), f"{file} no longer holds {text!r}"
         target.write_text(target.read_text().replace(text, broken))
-        command = [sys.executable, "-m", "pytest", "-qx", str(ROOT / "tests/privacy/test_rules.py"), "-k", test]
+        place = ROOT / "tests" / PLACES.get(test, "privacy/test_rules.py")
+        command = [sys.executable, "-m", "pytest", "-qx", str(place), "-k", test]
         paths = {"PYTHONPATH": os.pathsep.join([folder, str(ROOT / "kernels"), str(ROOT / "shards")])}
         done = subprocess.run(command, cwd=folder, env=os.environ | paths, capture_output=True)
         return done.returncode == 1 and b"1 failed" in done.stdout
 
 
 if __name__ == "__main__":
+    faults = [fault for fault in FAULTS if any(word in fault[0] for word in sys.argv[1:] or [""])]
     with ThreadPoolExecutor(2) as pool:
-        caught = list(pool.map(lambda fault: is_caught(*fault), FAULTS))
-    for fault, found in zip(FAULTS, caught, strict=True):
+        caught = list(pool.map(lambda fault: is_caught(*fault), faults))
+    for fault, found in zip(faults, caught, strict=True):
         print(f"{fault[0]}: {'fails, as it should' if found else 'MISSED THE FAULT'}")
     sys.exit(not all(caught))

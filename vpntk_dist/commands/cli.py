@@ -20,6 +20,7 @@ from tabulate import tabulate
 from vpntk_dist.commands import Command, commands
 from vpntk_dist.common.errors import SharedError, UserError
 from vpntk_dist.common.options import Setting
+from vpntk_shards import ShardError
 
 # Exit statuses, besides 0.
 _FAILED_CHECK = 1
@@ -36,8 +37,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     is_main = int(os.environ.get("RANK", 0)) == 0
     if not is_main and not settings.on_all_ranks:
         return 0
-    from vpntk_shards import ShardError  # Here, so that --help does not wait for it.
-
     try:
         with _messages_on_stderr(is_main):
             result = pkgutil.resolve_name(settings.function)(**options)
