@@ -32,8 +32,8 @@ if TYPE_CHECKING:
     from vpntk_dist.commands.run.demo import demo as demo
     from vpntk_dist.commands.run.run import run as run
     from vpntk_dist.commands.sample import sample as sample
-    from vpntk_dist.commands.sites.merging import merge as merge
-    from vpntk_dist.commands.sites.planning import plan as plan
+    from vpntk_dist.commands.sites import merge as merge
+    from vpntk_dist.commands.sites import plan as plan
     from vpntk_dist.commands.sweeps.sweep import sweep as sweep
     from vpntk_shards import ShardError as ShardError
 else:

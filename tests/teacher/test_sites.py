@@ -6,7 +6,7 @@ import torch
 
 from support import CLASSES, PRESETS, charges, make_shards
 from vpntk_dist import UserError, embed, fit, inspect, merge, plan, predict, sample
-from vpntk_dist.commands.sites.merging import pooled
+from vpntk_dist.commands.sites import pooled
 from vpntk_dist.engine.compute import Compute
 from vpntk_dist.engine.feature_map import FeatureMap
 from vpntk_dist.privacy.calibration import Guarantee

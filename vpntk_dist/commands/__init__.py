@@ -35,8 +35,8 @@ COMMANDS.add(
         "export": "vpntk_dist.commands.predict_settings:ExportSettings",
         "index": "vpntk_dist.commands.pack_settings:IndexSettings",
         "inspect": "vpntk_dist.commands.inspection_settings:InspectSettings",
-        "merge": "vpntk_dist.commands.sites.settings:MergeSettings",
-        "plan": "vpntk_dist.commands.sites.settings:PlanSettings",
+        "merge": "vpntk_dist.commands.sites_settings:MergeSettings",
+        "plan": "vpntk_dist.commands.sites_settings:PlanSettings",
         "predict": "vpntk_dist.commands.predict_settings:PredictSettings",
         "sweep": "vpntk_dist.commands.sweeps.settings:SweepSettings",
     }

@@ -24,8 +24,10 @@ _STAND_IN = "This preset has no classifier. Recall is that of one on wavelets wi
 
 def forecast(reader: Reader, guarantee: Guarantee, ledger: Ledger, budget: float | None, ranks: int) -> Json:
     """A class's signal-to-noise ratio is the most that its sums can be along one direction, over the noise there."""
-    shards, census = reader.shards, take_census(reader, guarantee.unit)
-    forecaster, is_own = Forecaster(reader, census), has_classifier(reader.feature_map.recipe)
+    shards = reader.shards
+    census = take_census(reader, guarantee.unit)
+    forecaster = Forecaster(reader, census)
+    is_own = has_classifier(reader.feature_map.recipe)
     outlooks = forecaster.by_class(guarantee)
     pace = _seconds_per_image(reader, guarantee.unit) + is_own * forecaster.seconds_per_image
     views = reader.feature_map.views.values()

@@ -57,8 +57,8 @@ def embed(settings: EmbedSettings) -> EmbedResult:
     ledger = ranks.main(lambda: find_ledger(shards, settings, guarantee, write=not settings.dry_run))
     if settings.dry_run:
         return EmbedResult(ranks.main(lambda: forecast(reader, guarantee, ledger, settings.budget, ranks.size)))
-    # One at a time, so that two commands neither share a job nor both count on what is left of the budget.
     out = Path(str(settings.out))
+    # One at a time, so that two commands neither share a job nor both count on what is left of the budget.
     with (
         holding(Path(f"{ledger.path}.embed.lock"), ranks, f"another embed that is charged to {ledger.path}"),
         ranks.monitor(out, settings.tensorboard, settings.trace(out), private=True) as monitor,
@@ -95,7 +95,9 @@ def _key(reader: Reader, options: EmbedOptions) -> str:
 
 
 def _release(reader: Reader, ledger: Ledger, settings: EmbedSettings, ranks: Ranks, monitor: Monitor) -> EmbedResult:
-    shards, guarantee, out = reader.shards, settings.guarantee(), Path(str(settings.out))
+    shards = reader.shards
+    guarantee = settings.guarantee()
+    out = Path(str(settings.out))
     ranks.main(lambda: require_new(out))
     if older := ranks.main(lambda: format1.unfinished(shards, settings, out, ledger)):
         job = older
@@ -103,7 +105,8 @@ def _release(reader: Reader, ledger: Ledger, settings: EmbedSettings, ranks: Ran
         reader = ranks.each(lambda: _reader(shards, *format1.recipe_for(settings), settings, ranks))
     else:
         job = ranks.main(lambda: Job.open(shards, _key(reader, settings), ledger, guarantee))
-    feature_map, classes = reader.feature_map, shards.manifest.classes
+    feature_map = reader.feature_map
+    classes = shards.manifest.classes
     release = Release(feature_map.recipe, guarantee, classes, {}, pinned=feature_map.pinned())
     try:
         ranks.main(lambda: _admit(job, feature_map, settings.budget, out))

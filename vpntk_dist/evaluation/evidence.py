@@ -165,7 +165,7 @@ def _attack(
     guarantee = release.guarantee
     site = _own_site(release, used, compute, extractor)
     reader = Reader(used, open_feature_map(site, compute, extractor))
-    exact = exact_rounds(reader, guarantee.unit, Ranks.alone())
+    exact = exact_rounds(reader, guarantee.unit, Ranks.alone(), cache)
     unexplained = {name: site.sums[name] - exact[name] for name in exact}
     measured = _deviation(unexplained)
     scores = {"sums": membership.score_by_sums(reader.feature_map, unexplained, candidates)}

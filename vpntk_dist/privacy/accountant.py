@@ -25,10 +25,15 @@ PULLS = {"replace": [(1, 1)], "add-remove": [(1, 0), (0, 1)]}
 #: The numerical bound lies about this fraction above the exact ε.
 SLACK = 0.01
 #: Past these, floating point would decide the numerical bound, and the looser one from Rényi divergences stands.
-MOST_EPSILON, DELTAS = 200, (1e-10, 1e-2)
+MOST_EPSILON = 200
+DELTAS = (1e-10, 1e-2)
 ORDERS = [1 + 2 ** (half / 2) for half in range(-10, 21)]
 #: The ε for which sampled steps can be calibrated, at any δ from `LEAST_DELTA`.
-EPSILONS, LEAST_DELTA = (0.1, 1000), 1e-20
+EPSILONS = (0.1, 1000)
+LEAST_DELTA = 1e-20
+_BISECTIONS = 10
+#: In log σ: the stride of the search for a bracket, and the precision of the result.
+_STRIDE, _PRECISION = 0.2, 2e-3
 
 
 @dataclass(frozen=True, order=True)
@@ -59,7 +64,7 @@ def epsilon_left(spends: Sequence[Spend], budget: float, delta: float, adjacency
         room -= sum(spend.steps / spend.sigma**2 for spend in spends)
     else:
         low, high = 0.0, room
-        for _ in range(10):
+        for _ in range(_BISECTIONS):
             middle = (low + high) / 2
             fits = total_epsilon([*spends, Spend(middle**-0.5)], delta, adjacency) <= budget
             low, high = (middle, high) if fits else (low, middle)
@@ -86,18 +91,19 @@ def calibrate(guarantee: Guarantee, rate: float, steps: int, beside: Sequence[Sp
     # Many steps with much noise would need the first. Little noise costs far more than that suggests.
     low = high = math.log(max(rate * unsampled, 0.5 / SENSITIVITY[guarantee.adjacency]))
     while excess(high) > 0:
-        low, high = high, high + 0.2
+        low, high = high, high + _STRIDE
     while excess(low) <= 0:
-        low, high = low - 0.2, low
-    found = brentq(excess, low, high, xtol=2e-3)
+        low, high = low - _STRIDE, low
+    found = brentq(excess, low, high, xtol=_PRECISION)
     while excess(found) > 0:
-        found += 2e-3
+        found += _PRECISION
     return Spend(math.exp(found), rate, steps)
 
 
 @lru_cache(maxsize=256)
 def _composed(spends: tuple[Spend, ...], delta: float, adjacency: str) -> float:
-    steps, worst = [spend.steps for spend in spends], 1e-9
+    steps = [spend.steps for spend in spends]
+    worst = 1e-9
     for up, down in PULLS[adjacency]:
         losses = [_Loss(spend.sigma * SENSITIVITY[adjacency], spend.rate, up, down) for spend in spends]
         bound = RDP(losses, ORDERS).compute_epsilon(delta, steps)[2]
@@ -134,7 +140,8 @@ class _Loss(PrivacyRandomVariable):
 
     def _output(self, t: np.ndarray) -> np.ndarray:
         """The output at which the loss, which rises with it, is t."""
-        variance, q = np.longdouble(self.s**2), self.q
+        variance = np.longdouble(self.s**2)
+        q = self.q
         if q == 1:
             return variance * t / (self.up + self.down) + (self.up - self.down) / 2
         if self.up and self.down:

@@ -1,32 +1,47 @@
 """`doctor`: every check of this machine, on made-up data. Each rank checks its own device."""
 
 import logging
+import math
 import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 
 from vpntk_dist.commands import command
-from vpntk_dist.commands.checks.doctor_presets import check_preset
 from vpntk_dist.commands.checks.made_up import on_made_up_images
 from vpntk_dist.commands.checks.settings import DoctorResult, DoctorSettings
+from vpntk_dist.commands.embed import embed
+from vpntk_dist.commands.fit import fit
+from vpntk_dist.commands.sample import least_effort, sample
 from vpntk_dist.common.machine import cores_per_rank, device_name, free_shared_memory, versions
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.registry import PRESETS
 from vpntk_dist.engine.compute import Compute
 from vpntk_dist.engine.extractors import POOLED
-from vpntk_dist.engine.precision import NAMES, accurate_extractor, require_sound
+from vpntk_dist.engine.feature_map import open_feature_map
+from vpntk_dist.engine.precision import NAMES, TOLERANCE, accurate_extractor, largest_error, require_sound
 from vpntk_dist.engine.preflight import require_workers
 from vpntk_dist.engine.presets import NO_EXTRACTOR, load_preset
+from vpntk_dist.engine.reader import Reader
+from vpntk_dist.engine.rounds import exact_rounds
 from vpntk_dist.engine.weights import find_weights, is_downloaded, save_random_extractor
-from vpntk_kernels import Verdict, compare
+from vpntk_dist.release.release import Release
+from vpntk_kernels import Verdict, compare, uses_triton
 from vpntk_kernels.backend import triton_obstacle
+from vpntk_shards import open_shards, write_shards
 
 logger = logging.getLogger("vpntk")
+#: The side at which extractors are checked.
 _SIDE = 112
+#: The made-up set on which each preset runs.
+_CLASSES = ("red", "green")
+_IMAGES = 16
+_SIZE = 8
 
 
 @command(DoctorSettings)
@@ -35,7 +50,8 @@ def doctor(settings: DoctorSettings) -> DoctorResult:
 
     It reads no private data, and downloads nothing but an extractor that is named.
     """
-    ranks, start = Ranks.join(), time.monotonic()
+    ranks = Ranks.join()
+    start = time.monotonic()
     compute = Compute(ranks.device, settings.backend, settings.precision)
     named = [] if settings.extractor in (None, NO_EXTRACTOR) else [str(settings.extractor)]
     ranks.each(lambda: [find_weights(name) for name in named])  # A wrong name is the user's fault, not the machine's.
@@ -54,7 +70,7 @@ def doctor(settings: DoctorSettings) -> DoctorResult:
         for preset in PRESETS.names():
             logger.info("Checking --preset %s", preset)
             with on_made_up_images():
-                run = partial(check_preset, preset, small, compute, Path(scratch) / preset)
+                run = partial(_preset, preset, small, compute, Path(scratch) / preset)
                 verdicts.append(_verdict(f"preset {preset}", run))
     rows = _merged(ranks.gather(verdicts))
     return DoctorResult(
@@ -109,3 +125,36 @@ def _extractor(name: str, compute: Compute) -> str:
     extractor = accurate_extractor(find_weights(name), _SIDE, [POOLED], compute)
     require_sound(extractor, [POOLED])
     return f"repeats, and runs in {NAMES[extractor.dtype]}"
+
+
+def _preset(preset: str, extractor: str, compute: Compute, folder: Path) -> str:
+    """Raise if a step fails, or if the private sums on the device are not those of the twins on a CPU in fp32."""
+    shards, release, model = (folder / name for name in ("shards", "release", "model"))
+    shards.mkdir(parents=True)
+    rng = np.random.default_rng(0)
+    labels = np.arange(_IMAGES) % len(_CLASSES)
+    pixels = rng.integers(0, 128, (_IMAGES, _SIZE, _SIZE, 3)) + 120 * np.eye(3)[labels][:, None, None]
+    write_shards(zip(pixels.astype(np.uint8), labels.tolist(), strict=True), shards, _CLASSES)
+    backend = "triton" if uses_triton(compute.backend, compute.device) else "torch"  # "auto" would take time to tune.
+    common: dict[str, Any] = {"backend": backend, "precision": compute.precision, "batch_size": _IMAGES}
+    common["extractor"] = load_preset(preset).extractor and extractor
+    made = embed(shards, release, epsilon=100, preset=preset, size=_SIZE, workers=0, **common)
+    if made.private["unreadable"]:
+        raise ArithmeticError("some images gave features that are not finite")
+    loss = fit(release, model, steps=2, bank=4, **common).loss
+    if loss is not None and not math.isfinite(loss):
+        raise ArithmeticError("the loss is not finite")
+    effort = least_effort(load_preset(preset).prompt)
+    sample(model, folder / "synthetic", count=4, effort=effort, backend=backend, precision=compute.precision)
+    if compute.device.type == "cpu" and backend == "torch" and compute.dtype == torch.float32:
+        return "embed, fit and sample ran"
+
+    def sums(compute: Compute) -> dict[str, torch.Tensor]:
+        feature_map = open_feature_map(Release.load(release), compute, extractor)
+        found = exact_rounds(Reader(open_shards(shards), feature_map, _IMAGES, 0), "image", Ranks(0, 1, compute.device))
+        return {"all": torch.cat([view.flatten() for view in found.values()])[None]}
+
+    error = largest_error(sums(compute), sums(Compute(torch.device("cpu"), "torch", "fp32")))
+    if not error <= 2 * TOLERANCE:
+        raise ArithmeticError(f"the private sums are off by {error:.0%} from those on a CPU")
+    return f"embed, fit and sample ran; the sums are {error:.0e} from those on a CPU"

@@ -13,7 +13,7 @@ from vpntk_dist.common.options import option
 class PlanSettings(ReleaseOptions, Command):
     """Write the public settings that several sites share, for embed --plan."""
 
-    function = "vpntk_dist.commands.sites.planning:plan"
+    function = "vpntk_dist.commands.sites:plan"
     out: str | Path = option("FILE", "a new JSON file, which is safe to hand over", kw_only=False)
     classes: Sequence[str] = option("A,B,…", "the class names, in the order that every site gives to pack --classes")
     grey: bool = option("", "the sites pack with --grey", default=False)
@@ -38,7 +38,7 @@ class PlanResult(Result):
 class MergeSettings(Command):
     """Combine releases that were made by one plan, from different people, into one release."""
 
-    function = "vpntk_dist.commands.sites.merging:merge"
+    function = "vpntk_dist.commands.sites:merge"
     releases: Sequence[str | Path] = option("RELEASE", "two or more releases", kw_only=False, form="argument")
     out: str | Path = option("RELEASE", NEW_FOLDER, kw_only=False)
 

@@ -1,1 +1,0 @@
-"""Several sites, one release: a shared plan, and the merging of what each site releases by it."""
