@@ -4,6 +4,7 @@
 """
 
 from .atomic import free_path, new_folder, new_folders, write_file
+from .classes import class_columns
 from .contents import Overlap, file_hashes, has_readable_image, most_copies, overlap, shard_hashes, sketch
 from .errors import ShardError
 from .files import image_files
@@ -16,7 +17,7 @@ from .names import folder_name
 from .packing import pack
 from .reading import ShardSet, open_shards, share_blocks
 from .report import PackReport
-from .sources import is_celeba, splits
+from .sources import declares_classes, is_celeba, splits
 from .state import source_state
 from .tars import Sample
 from .threads import ALONE, Team
@@ -40,6 +41,8 @@ __all__ = [
     "ShardError",
     "ShardSet",
     "Team",
+    "class_columns",
+    "declares_classes",
     "decode_square",
     "file_hashes",
     "folder_name",

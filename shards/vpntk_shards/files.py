@@ -12,7 +12,7 @@ IMAGE_EXTENSIONS = frozenset(
     {"jpg", "jpeg", "jpe", "jfif", "png", "tif", "tiff", "webp", "bmp", "gif", "ppm", "pgm", "pbm", "jp2", "avif"}
 )
 DICOM_EXTENSIONS = frozenset({"dcm", "dicom", "dic", "ima"})
-TABLE_EXTENSIONS = (".csv", ".tsv", ".jsonl", ".xlsx", ".parquet")
+TABLE_EXTENSIONS = (".csv", ".tsv", ".jsonl", ".xlsx", ".parquet", ".json")
 # `pack` writes this beside its shards. It shows many people, and must never be taken for one image.
 CONTACT_SHEET = "contact-sheet.png"
 _SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found")
@@ -25,6 +25,14 @@ class Listing:
     root: Path
     images: list[str]
     others: list[str]
+
+    def tables(self) -> list[str]:
+        """The files that may be tables, the nearest to the top first."""
+        names = (name for name in self.others if name.lower().endswith(TABLE_EXTENSIONS))
+        tables = [
+            name for name in names if not is_hidden(name.rpartition("/")[2]) and not name.endswith("manifest.json")
+        ]
+        return sorted(tables, key=lambda name: name.count("/"))
 
 
 def is_hidden(name: str) -> bool:

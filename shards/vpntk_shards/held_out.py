@@ -2,16 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from .errors import ShardError
 from .files import list_folder
-from .sources import Options, kind_of, open_source
-from .sources.base import COLUMN_OPTIONS, NothingToPackError
+from .sources import Options, Source, kind_of, open_source
+from .sources.base import ALL_SPLITS, COLUMN_OPTIONS, NothingToPackError
 
-_ALWAYS = ("range", "bands", "grey", "min_readable", "no_persons")
+# The options that hold for any test images, and those that need a table.
+_ALWAYS = ("range", "bands", "grey", "fit", "min_readable", "allow_flat", "no_persons", "person_ids", "exclude")
+_OF_TABLES = (*COLUMN_OPTIONS, "task", "negative", "by", "path_prefix")
 
 
 def options_for_test(
@@ -30,46 +31,65 @@ def options_for_test(
         options: The keywords with which the source was packed.
         classes: The training set's classes.
     """
-    if test is None and options.get("split") == "test":
+    if test is None and options.get("split") in ("test", ALL_SPLITS):
         return None
-    train, images = (Path(path).expanduser() for path in (source, test or source))
-    same = images.resolve() == train.resolve()
-    chosen = {name: options[name] for name in (*_ALWAYS, *COLUMN_OPTIONS, "task", "labels") if name in options}
+    train = Path(source).expanduser()
+    images = Path(test or source).expanduser()
+    is_same = images.resolve() == train.resolve()
+    chosen = {name: options[name] for name in (*_ALWAYS, *_OF_TABLES, "labels", "unlabelled") if name in options}
     if test_labels is not None:
         chosen["labels"] = test_labels
-    elif not same and images.is_dir():
+    elif not is_same and images.is_dir():
         # A table is not tried on another folder, where the same file names may stand for other images.
-        kind, _ = kind_of(images, _options({**chosen, "labels": None}))
+        kind, _ = kind_of(images, Options.of({**chosen, "labels": None}))
         if kind in ("table", "folders"):
             chosen["labels"] = None
+        if kind == "folders" and chosen.get("by"):
+            raise ShardError(
+                f"--by needs its columns for the images in {test} too. Give their table with --test-labels."
+            )
         if kind == "folders":
-            chosen |= dict.fromkeys((*COLUMN_OPTIONS, "task"))
-    chosen["classes"] = None if chosen.get("task") else list(classes)
+            chosen |= dict.fromkeys(_OF_TABLES)
+    has_fixed_classes = (chosen.get("task") or chosen.get("unlabelled")) and not chosen.get("by")
+    chosen["classes"] = None if has_fixed_classes else list(classes)
     with_persons = chosen | {name: options.get(name) for name in ("persons", "file_column", "person_column")}
     if options.get("persons") is not None:
         chosen["person_column"] = None
         if chosen.get("labels") is None and chosen.get("label_column") is None:
             chosen["file_column"] = None
-    try:
-        names = open_source(images, _options({**chosen, "split": "test"})).names
-        split = "test"
-    except NothingToPackError:
-        if test is None:
-            return None
-        names, split = open_source(images, _options(chosen)).names, None
-    # The table of persons serves if it covers the test images, and no name there can mean a training image.
-    if with_persons["persons"] is not None and (same or not _share_names(train, names)):
-        with suppress(ShardError):
-            open_source(images, _options({**with_persons, "split": split}))
-            chosen = with_persons
+    if (found := _test_split(images, chosen, is_given=test is not None)) is None:
+        return None
+    split, its_source = found
+    # Persons serve if they cover the test images, and no name in their table can mean a training image.
+    if options.get("person_pattern") is not None:
+        with_persons = chosen | {"person_pattern": options["person_pattern"]}
+    elif with_persons["persons"] is None or (not is_same and _share_names(train, its_source.names)):
+        return {**chosen, "split": split}
+    with suppress(ShardError):
+        open_source(images, Options.of({**with_persons, "split": split}))
+        chosen = with_persons
     return {**chosen, "split": split}
 
 
-def _options(keywords: Mapping[str, Any]) -> Options:
-    given = {field.name: keywords[field.name] for field in fields(Options) if keywords.get(field.name) is not None}
-    for name in {"labels", "persons"}.intersection(given):
-        given[name] = Path(given[name]).expanduser()
-    return Options(**given)
+def _test_split(images: Path, keywords: Mapping[str, Any], is_given: bool) -> tuple[str | None, Source] | None:
+    """The split `test` or else, of images that were given as the test set, what `pack` takes by default."""
+
+    def opened(split: str | None) -> tuple[str | None, Source]:
+        return split, open_source(images, Options.of({**keywords, "split": split}))
+
+    with suppress(NothingToPackError):
+        split, source = opened("test")
+        if is_given and source.is_partly_split:
+            raise ShardError(
+                f"{images} has some images in a split 'test', and others in none. Pack the test images with --split, "
+                "and give those shards to --test."
+            )
+        return split, source
+    if not is_given:
+        return None
+    with suppress(NothingToPackError):
+        return opened(None)
+    return opened(ALL_SPLITS)
 
 
 def _share_names(train: Path, names: Sequence[str]) -> bool:

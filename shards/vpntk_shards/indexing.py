@@ -15,9 +15,10 @@ from .hashes import HashList, hash_person
 from .images import Converted, Reading, convert
 from .limits import checked_classes
 from .manifest import Manifest, Shard
+from .matching import FileNames
 from .names import split_named_in
 from .packing import ledger_path
-from .persons import read_persons
+from .persons import PersonIds, read_persons
 from .report import Findings, PackReport
 from .sources import Options
 from .sources.tars import of_split, person_of
@@ -39,6 +40,8 @@ def index(
     split: str | None = None,
     label_column: str | None = None,
     person_column: str | None = None,
+    person_ids: str | None = None,
+    allow_flat: bool = False,
     team: Team = ALONE,
 ) -> PackReport:
     """Check existing tars and write a manifest for them. The tars stay where and as they are.
@@ -55,13 +58,15 @@ def index(
         split: `train`, `valid` or `test`, where the tars' names give splits. The default is `train`.
         label_column: The field of `KEY.json` that holds the label. Without it, `KEY.cls` does, or else `label`.
         person_column: The field of `KEY.json` that holds the person; with `persons`, that table's column.
+        person_ids: `exact` or `loose`: whether ids such as `007` and `7` are two persons or one.
+        allow_flat: Take the set even if most of its pictures show next to nothing.
         team: The processes that share the tars. Each of them makes this call.
     """
     if not classes:
         raise ShardError("Tars do not list their classes. Give the names, in index order, with --classes.")
     labels = Labels(checked_classes(classes), label_column)
     table = None if persons is None else Path(persons).expanduser()
-    options = Options(split=split, persons=table, person_column=person_column)
+    options = Options(split=split, persons=table, person_column=person_column, person_ids=person_ids)
 
     def prepare() -> tuple[Path, _Choice]:
         if table is not None and not table.is_file():
@@ -74,10 +79,10 @@ def index(
     def finish() -> PackReport:
         if not tally.keys:
             raise ShardError(f"The tars in {tars} hold no samples. Each needs an image, such as KEY.jpg, and a label.")
-        tally.findings.check(min_readable)
+        tally.findings.check(min_readable, allow_flat)
         hashes = tally.hashes.finish(has_persons=person_column is not None)
         if table is not None:
-            owners = read_persons(table, tally.names(), None, person_column)
+            owners = map(tally.ids.person, read_persons(table, FileNames(tally.names()), None, person_column))
             hashes = replace(hashes, persons=np.fromiter(map(hash_person, owners), np.uint64))
         manifest = Manifest(
             format_version=2 if label_column or choice.others else 1,
@@ -123,7 +128,8 @@ class _Seen(NamedTuple):
 class _Tally:
     """What the tars hold, in their order."""
 
-    def __init__(self, location: str) -> None:
+    def __init__(self, location: str, person_ids: str | None) -> None:
+        self.ids = PersonIds(person_ids)
         self.shards: list[Shard] = []
         self.keys: list[str] = []
         self.class_counts: Counter[int] = Counter()
@@ -142,7 +148,7 @@ class _Tally:
             self.keys.append(key)
             self._uses[key] += 1
             self.class_counts[label] += 1
-            self.hashes.add(image.content, image.stored, person)
+            self.hashes.add(image.content, image.stored, self.ids.person(person))
 
     def names(self) -> list[str]:
         """Each sample's key, behind its tar's name if the key occurs in several."""
@@ -186,7 +192,7 @@ def _in_split_folders(store: Store) -> list[str]:
 
 def _scan(choice: _Choice, labels: Labels, options: Options, team: Team) -> _Tally:
     """In each turn, every rank checks one tar. Only rank 0's tally is filled."""
-    store, tally = choice.store, _Tally(choice.store.location)
+    store, tally = choice.store, _Tally(choice.store.location, options.person_ids)
 
     def scan(name: str) -> tuple[Shard, dict[str, _Seen]]:
         def look(sample: Sample, files: Files) -> _Seen:

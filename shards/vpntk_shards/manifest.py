@@ -66,10 +66,11 @@ class Manifest:
     other_tars: tuple[str, ...] = ()
     # The field of `KEY.json` that holds the label, where one was named.
     label_column: str | None = None
-    # How the images were read: see `reading`. The range and the bands are already applied.
+    # How the images were read: see `reading`. All of it is already applied.
     grey: bool = False
     range: tuple[float, ...] | None = None
     bands: tuple[int, ...] | None = None
+    fit: str = "crop"
     # What `pack` and `index` found. Other writers leave these out, and `contents.py` works them out.
     readable: int | None = None
     most_copies: int | None = None
@@ -85,7 +86,7 @@ class Manifest:
     @property
     def reading(self) -> Reading:
         """The public options by which other files must be read, to look like these images."""
-        return Reading(self.range, self.bands, self.grey)
+        return Reading(self.range, self.bands, self.grey, self.fit)
 
     @cached_property
     def fingerprint(self) -> str:

@@ -15,6 +15,8 @@ _UNKNOWN = ("", "na", "nan", "n/a", "<na>", "null", "\\n", "#n/a", "#ref!", "#va
 _INVISIBLE = re.compile(r"[\0\u00ad\u200b\u200e\u200f\u2060\ufeff]")
 _WHOLE_NUMBER = re.compile(r"(?:\+|(-))?(\d+)(?:\.0*|,00?)?")
 _UNSAFE = re.compile(r"[^\w .,()-]|^[ ._-]|[ .]\Z")
+# The same, except for the signs of a joint class, as in `benign; site=A`.
+_UNSAFE_OR_KEY = re.compile(rf"(?P<key>(?:^(?!_)|; )\w+=)|{_UNSAFE.pattern}")
 
 
 def composed(text: str) -> str:
@@ -34,14 +36,18 @@ def tidied(text: str) -> str:
 
 def folder_name(name: str) -> str:
     """A class name as one harmless, visible path component, percent-encoded where needed."""
-    return _UNSAFE.sub(lambda match: "".join(f"%{byte:02X}" for byte in match[0].encode(errors="replace")), name)
+    return _UNSAFE_OR_KEY.sub(lambda match: match["key"] or _percent_encoded(match), name)
+
+
+def _percent_encoded(match: re.Match[str]) -> str:
+    return "".join(f"%{byte:02X}" for byte in match[0].encode(errors="replace"))
 
 
 def class_name(folder: str) -> str:
     """Undo `folder_name`. Folders that it cannot have written, such as `100%`, keep their name."""
     folder = composed(folder)
     decoded = unquote(folder)
-    return decoded if folder_name(decoded) == folder else folder
+    return decoded if folder in (folder_name(decoded), _UNSAFE.sub(_percent_encoded, decoded)) else folder
 
 
 def in_order(labels: Iterable[str]) -> list[str]:

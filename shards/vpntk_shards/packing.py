@@ -22,19 +22,18 @@ import numpy as np
 
 from .atomic import free_path, resumable_folders, write_errors
 from .classes import class_indices
-from .contact_sheet import COLUMNS, MOST_CLASSES, ContactSheet
+from .contact_sheet import COLUMNS, MOST_CLASSES, USUAL_SIZE, ContactSheet
 from .errors import ShardError
 from .files import CONTACT_SHEET
 from .hashes import Hashes, HashList
 from .images import Converted, Reading, convert
 from .images.picture import NO_PIXELS
-from .limits import check_shard_size, checked_classes
+from .limits import check_shard_size
 from .manifest import Manifest
 from .names import composed
 from .persons import Owners
 from .report import Findings, PackReport
 from .sources import Options, Source, open_source
-from .sources.links import without_links
 from .spool import CHUNK_ROWS, Spool
 from .state import source_state, stamp
 from .tars import write_tar
@@ -67,6 +66,16 @@ def pack(
     copies_as_one: bool = False,
     min_readable: float = 0.5,
     keep_links: bool = False,
+    by: Sequence[str] | None = None,
+    unlabelled: bool = False,
+    negative: Sequence[str] | None = None,
+    exclude: Sequence[str] | None = None,
+    path_prefix: str | None = None,
+    person_pattern: str | None = None,
+    person_ids: str | None = None,
+    fit: str = "crop",
+    allow_flat: bool = False,
+    size: int = USUAL_SIZE,
     team: Team = ALONE,
 ) -> PackReport:
     """Pack labelled images into WebDataset tars with a manifest. The output appears whole, or not at all.
@@ -78,8 +87,8 @@ def pack(
         out: A new or empty folder. It gets mode 0700.
         task: A finding or attribute, whose absence and presence are the classes; for CelebA also `gender` or `hair`.
             It declares the classes.
-        split: `train`, `valid` or `test`, where the source has splits. The default is `train`.
-        labels: A table of files and labels: CSV, TSV, JSONL, Parquet or xlsx. For a Parquet source, a column's name.
+        split: `train`, `valid`, `test` or `all`, where the source has splits. The default is `train`.
+        labels: A table of files and labels: CSV, TSV, JSON(L), Parquet or xlsx. For a Parquet source, a column's name.
         classes: The class names in index order. This declares them, and keeps those without images.
         persons: A table of files and persons. For a Parquet source, it may be a column's name.
         shard_size: Images in each tar.
@@ -97,36 +106,34 @@ def pack(
         copies_as_one: Pack each picture once, so that all its copies are one unit.
         min_readable: Refuse the source if a smaller share of its images can be read.
         keep_links: Pack a file once for each link to it. This is for benchmarks: such an image counts several times.
+        by: Further columns that divide the classes: `site`, with values `site=A,B`, or with bins `age:40,65`.
+        unlabelled: Read no labels. The images are one class, or those that `by` makes.
+        negative: Which of the cells `0`, `-1` and `blank` mean no under `task`. The others leave an image out.
+        exclude: Patterns for files or folders to leave out, such as `*_mask.png`.
+        path_prefix: What a table's paths have before the source's own, or `*` to go by the files' names alone.
+        person_pattern: A regular expression whose first group finds each image's person in its path.
+        person_ids: `exact` or `loose`: whether ids such as `007` and `7` are two persons or one.
+        fit: `crop` keeps an image's central square, and `pad` puts all of it into a black one.
+        allow_flat: Take the source even if most of its pictures show next to nothing.
+        size: The side at which the contact sheet shows the images. The shards keep their own size.
         team: The processes that share the work. Each of them makes this call.
     """
+    options = Options.of(locals())
+    reading = Reading.from_json({"range": range, "bands": bands, "grey": grey or len(bands or ()) == 1, "fit": fit})
     check_shard_size(shard_size)
-    reading = Reading.from_json({"range": range, "bands": bands, "grey": grey or len(bands or ()) == 1})
-    declared = None if classes is None else checked_classes(classes)
-    options = Options(
-        task=task,
-        split=split,
-        labels=_path(labels),
-        persons=_path(persons),
-        classes=declared,
-        file_column=file_column,
-        label_column=label_column,
-        person_column=person_column,
-        split_column=split_column,
-        no_persons=no_persons,
-    )
 
     def prepare() -> _Order:
         outs = _outputs(out, test_out, test_fraction)
         found = open_source(source, options)
-        found = found if keep_links else without_links(found)
         blank = Manifest(
-            classes=declared or checked_classes(found.classes),
+            classes=tuple(found.classes),
             count=0,
-            classes_declared=declared is not None or task is not None,
+            classes_declared=options.declares_classes,
             ledger=ledger_path(ledger),
             grey=reading.grey,
             range=reading.range,
             bands=reading.bands,
+            fit=reading.fit,
         )
         return _Order(
             location=source,
@@ -136,6 +143,8 @@ def pack(
             outs=outs,
             rules=_Rules(options, reading, shard_size, test_fraction, copies_as_one),
             min_readable=min_readable,
+            allow_flat=allow_flat,
+            sheet_size=size,
         )
 
     with warnings.catch_warnings(action="ignore"):  # Decoders warn of every odd tag.
@@ -171,6 +180,8 @@ class _Order:
     outs: list[Path]
     rules: _Rules
     min_readable: float
+    allow_flat: bool
+    sheet_size: int
 
     @property
     def chunks(self) -> range:
@@ -281,18 +292,18 @@ def _place(order: _Order, spool: Spool, draft: Path) -> tuple[list[_Side], PackR
     """Go through what was seen of every row, in order, and give each its side. No image's bytes are needed."""
     source, rules = order.source, order.rules
     findings = Findings()
-    owners = Owners(source.persons, rules.options.no_persons)
+    owners = Owners(source.persons, rules.options.no_persons, rules.options.person_ids)
     rows = [array("q") for _ in order.outs]
     hashes = [HashList() for _ in order.outs]
     entries = chain.from_iterable(map(spool.entries, order.chunks))
     for row, (name, entry) in enumerate(zip(source.names, entries, strict=True)):
         image = entry.image
         if image.fault == NO_PIXELS:
-            source.skipped.append(name)
+            findings.no_scans.append(name)
             continue
         findings.add(name, image)
         person = owners.of(row, name, image)
-        if rules.copies_as_one and owners.is_copy(name, image, person):
+        if rules.copies_as_one and owners.is_copy(name, image, person, order.labels[row]):
             continue
         is_test = False
         if rules.test_fraction is not None:
@@ -303,13 +314,16 @@ def _place(order: _Order, spool: Spool, draft: Path) -> tuple[list[_Side], PackR
         rows[is_test].append(row)
         # Among persons, only an unreadable DICOM file has none. It adds nothing, and so is a unit of its own.
         hashes[is_test].add(image.content, image.stored, person or f"\0{name}")
-    findings.check(order.min_readable)
+    findings.check(order.min_readable, order.allow_flat)
     if not findings.count:
-        raise ShardError(f"{order.location} holds only DICOM objects without pixels, such as reports. Check the path.")
+        raise ShardError(
+            f"{order.location} holds only DICOM objects that are no scans, such as reports. Check the path."
+        )
     if not all(rows):
         raise ShardError(
             f"--test-fraction {rules.test_fraction} leaves one side empty. Choose one nearer to 0.5"
             + (", and check that the images are of several persons." if owners.are_known else ".")
+            + (" Rows that share one file name go together; --copies-as-one goes by content." if source.ids else "")
         )
     sides = [_Side(np.array(its), found.finish(owners.are_known)) for its, found in zip(rows, hashes, strict=True)]
     main = sides[0]
@@ -325,7 +339,7 @@ def _place(order: _Order, spool: Spool, draft: Path) -> tuple[list[_Side], PackR
         persons=manifest.persons,
         missing=source.missing,
         left_out=source.left_out,
-        skipped=source.skipped,
+        skipped=source.skipped + findings.no_scans,
         copies_dropped=findings.count - sum(map(len, rows)),
         linked=source.linked,
         contact_sheet=str(order.outs[0] / CONTACT_SHEET),
@@ -335,7 +349,7 @@ def _place(order: _Order, spool: Spool, draft: Path) -> tuple[list[_Side], PackR
 
 def _draw_sheet(order: _Order, spool: Spool, side: _Side, labels: np.ndarray) -> ContactSheet:
     """Only the pictures that the sheet will keep are read: those with the lowest hashes, in the first classes."""
-    sheet = ContactSheet(order.blank.classes)
+    sheet = ContactSheet(order.blank.classes, order.sheet_size)
     readable = side.hashes.readable
     for label in range(min(len(order.blank.classes), MOST_CLASSES)):
         its = np.flatnonzero(readable & (labels == label))
@@ -375,10 +389,6 @@ def _write(order: _Order, spool: Spool, drafts: list[Path], tars: list[_Tar], te
                 if not readers[chunk]:
                     spool.drop_bytes(chunk)
             progress.update(1)
-
-
-def _path(path: str | Path | None) -> Path | None:
-    return None if path is None else Path(path).expanduser()
 
 
 def _outputs(out: str | Path, test_out: str | Path | None, test_fraction: float | None) -> list[Path]:

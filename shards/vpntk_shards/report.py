@@ -1,12 +1,23 @@
 """What `pack` and `index` found."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from .errors import ShardError
-from .images import Converted
+from .images import Converted, Trait
+from .images.convert import FLAT_SPAN
 from .manifest import Manifest
+
+# Below this share of images in colour, a set counts as grey.
+_COLOUR_SHARE = 0.01
+# Between these shares, pictures of a few levels are likely masks among scans, and not what the set is made of.
+_MASK_SHARES = (0.1, 0.75)
+_RANGE_ADVICE = (
+    "Pack them with the scanner's or sensor's range, such as --range 0,4095 for 12 bits, or --range=-1000,1000 for "
+    "CT. Take it from a manual, not from the private images."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,11 +59,16 @@ class Findings:
 
     def __init__(self) -> None:
         self.count = 0
+        # The names of DICOM objects that are no scans.
+        self.no_scans: list[str] = []
         self._faults: list[tuple[str, str]] = []
         self._first: dict[int, str] = {}
         self._groups: dict[int, list[str]] = {}
-        self._seen: Counter[str] = Counter()
-        self._example: dict[str, str] = {}
+        # For each sum of traits, how many images have it, and the first of them.
+        self._traits: Counter[int] = Counter()
+        self._examples: dict[int, str] = {}
+        self._flat_levels = [0] * 256
+        self._scales: Counter[tuple[float, ...]] = Counter()
 
     def add(self, name: str, image: Converted) -> None:
         self.count += 1
@@ -62,49 +78,69 @@ class Findings:
         if image.content in self._first:
             self._groups.setdefault(image.content, [self._first[image.content]]).append(name)
         self._first.setdefault(image.content, name)
-        traits = {
-            "colour": not image.is_grey,
-            "deep": image.fits is not None,
-            "ill-fitting": image.fits is False,
-            "frames": image.frames > 1,
-        }
-        for trait in filter(traits.get, traits):
-            self._seen[trait] += 1
-            self._example.setdefault(trait, name)
+        self._traits[image.traits] += 1
+        self._examples.setdefault(image.traits, name)
+        if image.traits & Trait.FLAT.value:
+            self._flat_levels[image.level] += 1
+        if image.scale is not None:
+            self._scales[image.scale] += 1
 
-    def check(self, min_readable: float) -> None:
+    def check(self, min_readable: float, allow_flat: bool = False) -> None:
         """Refuse a set on which a budget would be wasted."""
-        readable = self.count - len(self._faults)
-        if readable < min_readable * self.count:
-            fix = "Repair or remove them" + (", or lower --min-readable." if readable else ".")
+        if self._readable < min_readable * self.count:
+            fix = "Repair or remove them" + (", or lower --min-readable." if self._readable else ".")
             raise ShardError(f"{self._unreadable()} {fix}")
-        if 2 * self._seen["ill-fitting"] > max(self._seen["deep"], readable // 10):
-            raise ShardError(self._ill_fitting())
+        # Even tones that differ from each other still tell the images apart, unless a range has made them even.
+        alike = max(sum(self._flat_levels[low : low + FLAT_SPAN]) for low in range(256))
+        if 2 * max(alike, self._count(Trait.BADLY_SCALED)) > self._readable and not allow_flat:
+            raise ShardError(f"{self._flat()} If they are meant to look so, give --allow-flat.")
+        if len(self._scales) > 1 and 2 * (self._scales.total() - max(self._scales.values())) >= self._readable:
+            raise ShardError(self._unlike_scales())
 
     def summary(self, manifest: Manifest, notes: list[str]) -> dict[str, Any]:
         """The fields of a `PackReport` that follow from the images."""
-        notes, most_copies = list(notes), manifest.most_copies or 0
-        if self._faults:
-            notes.append(f"{self._unreadable()} They add nothing to a release.")
-        if self._seen["ill-fitting"]:
-            notes.append(self._ill_fitting())
-        if self._seen["frames"]:
-            notes.append(f"Only the first frame or page is read of {self._some('frames')}.")
-        if not manifest.grey and self._seen["colour"] < (self.count - len(self._faults)) / 100:
-            notes.append("The images are grey. With --grey they are read as one channel, and synthetic ones stay grey.")
-        if most_copies > 1:
-            fix = "Copies should have one person." if manifest.persons else "--copies-as-one packs each picture once."
-            notes.append(
-                f"One picture occurs {most_copies} times, so per image it is protected only as a group of "
-                f"{most_copies}. {fix}"
-            )
         return {
             "unreadable": [name for name, _ in self._faults],
             "unreadable_by_cause": self._by_cause(),
             "duplicates": list(self._groups.values()),
-            "most_copies": most_copies,
-            "notes": notes,
+            "most_copies": manifest.most_copies or 0,
+            "notes": [*notes, *self._notes(manifest)],
         }
+
+    def _notes(self, manifest: Manifest) -> Iterator[str]:
+        if self._faults:
+            yield f"{self._unreadable()} They add nothing to a release."
+        if self.no_scans:
+            yield (
+                "DICOM objects that are no scans, such as segmentations, doses and reports, are skipped: "
+                f"{len(self.no_scans):,}, such as {self.no_scans[0]!r}."
+            )
+        if self._count(Trait.FLAT | Trait.BADLY_SCALED):
+            yield self._flat()
+        if len(self._scales) > 1:
+            yield self._unlike_scales()
+        if self._count(Trait.FRAMES):
+            yield f"Only the first frame or page is read of {self._some(Trait.FRAMES)}."
+        if 0 < self._count(Trait.SCOUT) < self._readable:
+            yield f"Scout views (localizers) are {self._some(Trait.SCOUT)}. --exclude leaves files out."
+        if _MASK_SHARES[0] * self._readable < self._count(Trait.MASK_LIKE) < _MASK_SHARES[1] * self._readable:
+            yield f"Only a few levels, as in a mask, are in {self._some(Trait.MASK_LIKE)}. --exclude leaves files out."
+        if self._count(Trait.CROPPED):
+            yield (
+                f"The central square, which is all that is read, holds less than half of {self._some(Trait.CROPPED)}. "
+                "`pack --fit pad` keeps the whole picture."
+            )
+        if not manifest.grey and self._count(Trait.COLOUR) < _COLOUR_SHARE * self._readable:
+            yield "The images are grey. With --grey they are read as one channel, and synthetic ones stay grey."
+        if (copies := manifest.most_copies or 0) > 1:
+            fix = "Copies should have one person." if manifest.persons else "--copies-as-one packs each picture once."
+            yield f"One picture occurs {copies} times, so per image it is protected only as a group of {copies}. {fix}"
+        if len(manifest.classes) == 1 and not manifest.classes_declared:
+            yield f"All images have the one class {manifest.classes[0]!r}. If that is meant, --unlabelled says so."
+
+    @property
+    def _readable(self) -> int:
+        return self.count - len(self._faults)
 
     def _by_cause(self) -> dict[str, list[str]]:
         causes: dict[str, list[str]] = {}
@@ -116,12 +152,22 @@ class Findings:
         causes = "; ".join(f"{len(names):,} {why}, such as {names[0]!r}" for why, names in self._by_cause().items())
         return f"{len(self._faults):,} of the {self.count:,} images cannot be read: {causes}."
 
-    def _ill_fitting(self) -> str:
+    def _flat(self) -> str:
+        start = f"In 8 bits there is next to nothing visible of {self._some(Trait.FLAT | Trait.BADLY_SCALED)}."
+        if self._count(Trait.BADLY_SCALED):
+            return f"{start} Their window or range does not fit their values. {_RANGE_ADVICE}"
+        return f"{start} Check how they were exported. A narrower --range, such as --range 0,15, spreads their levels."
+
+    def _unlike_scales(self) -> str:
         return (
-            f"The range of the file's number type leaves next to nothing visible of {self._some('ill-fitting')}. "
-            "Pack them with the scanner's or sensor's range, such as --range 0,4095 for 12 bits, or "
-            "--range=-1000,1000 for CT. Take it from a manual, not from the private images."
+            f"The DICOM files without a window have {len(self._scales):,} different slopes or intercepts, so equal "
+            "brightness would stand for unequal values. Give one --range for all, in the rescaled units, such as "
+            "Hounsfield's or Bq/ml. Take it from a manual, not from the private images."
         )
 
-    def _some(self, trait: str) -> str:
-        return f"{self._seen[trait]:,} of the images, such as {self._example[trait]!r}"
+    def _count(self, any_of: Trait) -> int:
+        return sum(count for traits, count in self._traits.items() if traits & any_of)
+
+    def _some(self, any_of: Trait) -> str:
+        example = next(name for traits, name in self._examples.items() if traits & any_of)
+        return f"{self._count(any_of):,} of the images, such as {example!r}"

@@ -32,12 +32,17 @@ def source_state(
     path = Path(source).expanduser()
     if "://" in str(source) or (path / MANIFEST).is_file():
         return open_shards(source).manifest.fingerprint
+    options = options or {}
     files = {"": path}
     if not path.exists() and (named := named_tars(path)):
         files = {name: Path(named[0], name) for name in named[1]}
     elif path.is_dir():
         listing = list_folder(path.resolve())
         tables = [name for name in listing.others if name.lower().endswith(_SOURCE_FILES)]
+        # JSON is read unasked only where columns are named, and there is no other table.
+        may_read_json = options.get("labels") is None and (options.get("label_column") or options.get("by"))
+        if not may_read_json or not all(name.lower().endswith(".json") for name in listing.tables()):
+            tables = [name for name in tables if not name.lower().endswith(".json")]
         outside = tuple(f"{Path(folder).expanduser().resolve()}/" for folder in ignore)
         files = {
             name: listing.root / name
@@ -49,7 +54,7 @@ def source_state(
         is_table = file.name.lower().endswith(_SOURCE_FILES) and not file.name.lower().endswith(_LARGE)
         digest.update(os.fsencode(f"{name}\0{_state(file, is_table)}\0"))
     for option in ("labels", "persons"):
-        if (given := (options or {}).get(option)) is not None:
+        if (given := options.get(option)) is not None:
             digest.update(f"{option}\0{_state(Path(given).expanduser(), True)}\0".encode())
     return digest.hexdigest()
 

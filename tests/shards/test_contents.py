@@ -52,7 +52,7 @@ def test_overlap_by_content_and_by_person(tmp_path):
 
 
 def test_copies_are_counted_or_packed_once(tmp_path):
-    files = {"a/0.png": png(0), "a/1.bmp": encoded(pixels(0), "BMP"), "b/2.png": png(0), "b/3.png": png(3)}
+    files = {"a/0.png": png(0), "a/1.bmp": encoded(pixels(0), "BMP"), "a/2.png": png(0), "b/3.png": png(3)}
     assert s.most_copies(packed(tmp_path, "all", files)) == 3
     report = s.pack(tmp_path / "all-source", tmp_path / "once", copies_as_one=True)
     assert (report.count, report.most_copies, report.copies_dropped) == (2, 1, 2)

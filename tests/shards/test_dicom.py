@@ -115,7 +115,7 @@ def scans(patients):
 
 def test_the_patient_is_the_person_unless_a_table_says_otherwise(tmp_path):
     source = lay_out(tmp_path / "source", scans(["7", "007", "8"]))
-    pack(source, tmp_path / "tags")
+    pack(source, tmp_path / "tags", person_ids="loose")
     assert [sample.person_images for sample in read_all(tmp_path / "tags")] == [2, 1, 2]
     lay_out(tmp_path, {"p.csv": "file,person\n00,x\n01,x\n02.dcm,x\n"})
     assert pack(source, tmp_path / "table", persons=tmp_path / "p.csv").persons == 1

@@ -89,7 +89,9 @@ def test_files_that_were_moved_into_other_folders(labels_of):
 
 def test_a_namesake_in_a_sibling_folder_labels_nothing(labels_of):
     rows = [["file", "label"], ["set/images/0.png", "a"], ["set/others/0.png", "b"], ["set/others/1.png", "b"]]
-    assert labels_of(rows, ["0.png", "1.png"]) == ["a", None]
+    with pytest.raises(ShardError, match="--path-prefix set/images"):
+        labels_of(rows, ["0.png", "1.png"])
+    assert labels_of(rows, ["0.png", "1.png"], path_prefix="set/images") == ["a", None]
 
 
 def test_untidy_labels(labels_of):
@@ -119,19 +121,22 @@ def test_a_list_of_findings_needs_a_task(labels_of, cell):
 
 
 @pytest.mark.parametrize(
-    ("cells", "right"),
+    ("cells", "negative", "right"),
     [
-        ([1.0, 0.0, -1.0, ""], ["Edema", "not_Edema", None, None]),
-        ([1, -1], ["Edema", "not_Edema"]),
-        (["x", ""], ["Edema", "not_Edema"]),
+        ([1.0, 0.0, -1.0, ""], ["0"], ["Edema", "not_Edema", None, None]),
+        ([1, -1], None, ["Edema", "not_Edema"]),
+        (["x", ""], ["blank"], ["Edema", "not_Edema"]),
     ],
     ids=["uncertain", "signs", "ticks"],
 )
-def test_columns_of_findings_need_a_task(labels_of, cells, right):
+def test_columns_of_findings_need_a_task(labels_of, cells, negative, right):
     rows = numbered(["Mass", "Edema"], *([1, cell] for cell in cells))
     with pytest.raises(ShardError, match=r"Mass and Edema.*--task"):
         labels_of(rows, label_column="Mass,Edema")
-    assert labels_of(rows, label_column="Mass,Edema", task="Edema") == right
+    if negative:
+        with pytest.raises(ShardError, match=f"--negative {negative[0]}"):
+            labels_of(rows, label_column="Mass,Edema", task="Edema")
+    assert labels_of(rows, label_column="Mass,Edema", task="Edema", negative=negative) == right
 
 
 @pytest.mark.parametrize(
@@ -158,7 +163,7 @@ def test_the_only_table_is_found_once_its_columns_are_named(tmp_path):
 
 def test_persons_in_a_spreadsheet_of_their_own(tmp_path):
     source = lay_out(tmp_path / "source", ["a/0.png", "b/1.png"])
-    persons = save(tmp_path / "p.xlsx", [["Scan", "MRN"], [0, 12], [1, "0012"]])
+    persons = save(tmp_path / "p.xlsx", [["Scan", "MRN"], [0, 12], [1, "12.0"]])
     assert pack(source, tmp_path / "out", persons=persons, file_column="Scan", person_column="MRN").persons == 1
 
 

@@ -9,7 +9,7 @@ NAMES = [f"{'ab'[n % 2]}/{n:02d}.png" for n in range(40)]
 def test_a_person_is_counted_over_classes_and_shards(tmp_path):
     source = lay_out(tmp_path / "source", NAMES[:4])
     lay_out(tmp_path, {"persons.txt": "00.png ７\n01.png 007\nb/03.png 7.0\n02.png secret\n99.png 7\n"})
-    pack(source, tmp_path / "out", persons=tmp_path / "persons.txt", shard_size=1)
+    pack(source, tmp_path / "out", persons=tmp_path / "persons.txt", person_ids="loose", shard_size=1)
     weights = {sample.data: sample.person_images for sample in read_all(tmp_path / "out")}
     assert weights == {png(0): 3, png(1): 3, png(2): 1, png(3): 3}
     assert open_shards(tmp_path / "out").manifest.persons == 2

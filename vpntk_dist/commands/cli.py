@@ -140,6 +140,8 @@ def _add(parser: argparse.ArgumentParser, setting: Setting) -> None:
     common: dict[str, Any] = {"help": text.replace("%", "%%")}
     if kind is bool:
         parser.add_argument(setting.flag, action="store_true", **common)
+    elif about.repeated:
+        parser.add_argument(setting.flag, metavar=about.metavar, action="append", **common)
     elif about.form == "argument":
         count: Any = None if setting.default is MISSING else "?"
         if get_args(kind):

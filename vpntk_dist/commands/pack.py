@@ -15,7 +15,11 @@ LABEL = "PRIVATE: exact counts and file names. The shards are as private as the 
 @command(PackSettings)
 def pack(settings: PackSettings) -> PackResult:
     """Pack labelled images into private shards. The output appears whole, or not at all, and a rerun resumes."""
-    return _result(vpntk_shards.pack(**settings.keywords(), team=_team()), settings.out)
+    result = _result(vpntk_shards.pack(**settings.keywords(), team=_team()), settings.out)
+    logger.info(
+        "Look at %s, which shows the images as they are read at --size %d.", result.contact_sheet, settings.size
+    )
+    return result
 
 
 @command(IndexSettings)
@@ -36,6 +40,4 @@ def _team() -> vpntk_shards.Team:
 def _result(report: vpntk_shards.PackReport, out: object) -> PackResult:
     for note in report.notes:
         logger.warning("Private: %s", note)
-    if report.contact_sheet is not None:
-        logger.info("%s shows the images as the model will see them.", report.contact_sheet)
     return PackResult(private=LABEL, shards=out, **asdict(report))

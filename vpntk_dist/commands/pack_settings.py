@@ -18,15 +18,29 @@ class ImageOptions(Ledgered):
     min_readable: float = option(
         "F", "refuse the images if a smaller share can be read", default=0.5, positive=True, low=0, high=1, free=True
     )
+    allow_flat: bool = option("", "take the images even if most show next to nothing", default=False, free=True)
+    person_ids: str | None = option(
+        "", "whether ids such as 007 and 7 are two persons (exact) or one", default=None, choices=("exact", "loose")
+    )
 
 
 class PackOptions(ImageOptions):
     task: str | None = option(
         "FINDING|gender|hair", "make the classes not_FINDING and FINDING, or CelebA's", default=None
     )
-    split: str | None = option("train|valid|test", "where the source has splits (default train)", default=None)
+    negative: Sequence[str] | None = option(
+        "0,-1,blank", "the cells that mean no under --task; the others of these leave an image out", default=None
+    )
+    by: Sequence[str] | None = option(
+        "COLUMN",
+        "divide the classes by a further column: site, site=A,B with its values, or age:40,65 with bins",
+        default=None,
+        repeated=True,
+    )
+    unlabelled: bool = option("", "read no labels: the images are one class, or those of --by", default=False)
+    split: str | None = option("train|valid|test|all", "where the source has splits (default train)", default=None)
     labels: str | Path | None = option(
-        "FILE", "a table of files, labels and, if known, persons: CSV, TSV, JSONL, Parquet or xlsx", default=None
+        "FILE", "a table of files, labels and, if known, persons: CSV, TSV, JSON(L), Parquet or xlsx", default=None
     )
     classes: Sequence[str] | None = option("A,B,…", "declare the class names, in index order", default=None)
     persons: str | Path | None = option("FILE", "a table of files and persons", default=None)
@@ -36,12 +50,22 @@ class PackOptions(ImageOptions):
     )
     person_column: str | None = option("NAME", "the column of persons (default person)", default=None)
     split_column: str | None = option("NAME", "the column of splits (default split)", default=None)
+    path_prefix: str | None = option(
+        "PATH", "what a table's paths have before the source's own; '*' goes by the names alone", default=None
+    )
+    exclude: Sequence[str] | None = option(
+        "PATTERN", "leave out these files or folders, such as '*_mask.png'", default=None, repeated=True
+    )
+    person_pattern: str | None = option("REGEX", "its first group finds each image's person in its path", default=None)
     no_persons: bool = option("", "take no persons from a column or from DICOM's PatientID", default=False)
     range: Sequence[float] | None = option(
         "LOW,HIGH", "the public values that become black and white, such as --range=-1000,1000", default=None
     )
     bands: Sequence[int] | None = option(
         "R,G,B", "the bands of a multispectral file, counted from 1; or one, for grey", default=None
+    )
+    fit: str = option(
+        "", "keep each image's central square, or pad all of it with black", default="crop", choices=("crop", "pad")
     )
     shard_size: int = option("IMAGES", "images in each tar", default=4096)
     test_fraction: float | None = option("F", "the share of images, or of persons, set aside for testing", default=None)
@@ -56,6 +80,7 @@ class PackSettings(PackOptions, Command):
     source: str | Path = option("SOURCE", SOURCE, kw_only=False, form="argument")
     out: str | Path = option("SHARDS", NEW_FOLDER, kw_only=False)
     test_out: str | Path | None = option("SHARDS", "where --test-fraction goes", default=None)
+    size: int = option("PX", "the side at which the contact sheet shows the images", default=64, low=1, free=True)
 
 
 class PackResult(Result):

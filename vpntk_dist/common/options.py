@@ -29,6 +29,8 @@ class Option:
     form: str = "flag"
     #: A name that may be a path, so that a leading ~ is expanded.
     may_be_path: bool = False
+    #: A list whose flag is given once for each item, since an item may hold commas.
+    repeated: bool = False
 
 
 def option(metavar: str, text: str, *, default: Any = MISSING, kw_only: bool = True, **more: Any) -> Any:
@@ -87,10 +89,13 @@ class Setting:
         value = value.tolist() if hasattr(value, "tolist") else value  # NumPy's numbers and arrays.
         if not get_args(kind):
             return msgspec.convert(value, kind)
+        if isinstance(value, str) and self.option.repeated:
+            value = [value]
         if isinstance(value, str):
             raise TypeError("it must be a list")
         item = get_args(kind)[0]
-        return tuple(_expanded(v) if Path in get_args(item) else msgspec.convert(v, item) for v in value)
+        items = (its.tolist() if hasattr(its, "tolist") else its for its in value)
+        return tuple(_expanded(its) if Path in get_args(item) else msgspec.convert(its, item) for its in items)
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(option,))

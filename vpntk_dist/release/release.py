@@ -25,7 +25,9 @@ TENSORS = "release.safetensors"
 _PINNED = "pinned"
 _SITE = "site"
 _TINY = 1e-30
-PREPROCESSING = "upright by EXIF, central square, RGB in [0, 1], bilinear to size (antialiased when reducing)"
+PREPROCESSING = "upright by EXIF, {square}, RGB in [0, 1], bilinear to size (antialiased when reducing)"
+#: By `pack --fit`.
+SQUARES = {"crop": "central square", "pad": "centred in a black square"}
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,8 @@ class Release:
 
     def describe(self) -> Json:
         grid = grid_step(self.guarantee.noise_std)
-        noise = {"noise_std": self.noise_std, "grid_step": grid, "preprocessing": PREPROCESSING}
+        preprocessing = PREPROCESSING.format(square=SQUARES[self.recipe.reading.get("fit", "crop")])
+        noise = {"noise_std": self.noise_std, "grid_step": grid, "preprocessing": preprocessing}
         terms = {**asdict(self.guarantee), "classes": list(self.classes), **noise}
         for name in SUMMARIES.names():
             if summary := SUMMARIES.load(name)(self):

@@ -1,18 +1,49 @@
-"""Any image file to the JPEG or PNG that a shard holds."""
+"""Any image file to the JPEG or PNG that a shard holds, and from there to the square that a model sees."""
 
 import io
+import math
+from contextlib import suppress
 from dataclasses import dataclass
+from enum import IntFlag, auto
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from ..errors import ShardError
 from ..files import is_dicom
 from ..hashes import UNREADABLE, hash_pixels
 from ..limits import check_file_size
 from . import ordinary, tiff
-from .levels import Reading, fits_its_type, to_pixels
-from .picture import Picture, UnreadableError
+from .levels import Reading, as_image, padded, to_pixels, with_square_pixels
+from .picture import DAMAGED, Picture, UnreadableError
+
+# A picture is judged by a grid of about this many pixels a side, without the darkest and the brightest hundredth.
+_GRID = 32
+_OUTLIERS = 0.01
+# A flat picture spans fewer of the 256 levels. Twelve bits in a 16-bit file span 16.
+FLAT_SPAN = 20
+# An ordinary picture of no more pixels than this is too small to be called flat.
+_ICON_PIXELS = 16 * 16
+# A scan fills more than this share of its padded frame.
+_LEAST_SCANNED = 0.25
+# A mask has at most this many levels.
+_MASK_LEVELS = 4
+# Floats without a range should lie in 0 to 1. Neither their distance from it nor their share may pass this.
+_OVERSHOOT = 0.05
+
+
+class Trait(IntFlag):
+    """What is worth a word in the report. None of it changes how any image is read."""
+
+    COLOUR = auto()
+    FRAMES = auto()
+    SCOUT = auto()
+    MASK_LIKE = auto()
+    # The central square holds less than half of it.
+    CROPPED = auto()
+    FLAT = auto()
+    # It is flat or burnt out, and a window or a range made it so.
+    BADLY_SCALED = auto()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,10 +56,12 @@ class Converted:
     fault: str | None = None
     content: int = UNREADABLE
     stored: int = UNREADABLE
-    is_grey: bool = False
-    # See `fits_its_type`.
-    fits: bool | None = None
-    frames: int = 1
+    # A sum of `Trait`s.
+    traits: int = 0
+    # The median of its 8-bit levels.
+    level: int = 0
+    # The slope and intercept of a DICOM file that is shown by its stored values, for want of a window or a range.
+    scale: tuple[float, float] | None = None
     patient: str = ""
 
 
@@ -47,7 +80,7 @@ def read_picture(name: str, data: bytes, reading: Reading) -> Picture:
     except ImportError as error:
         raise ShardError(f"{name} needs a package that is missing: {error}. Install vpntk again.") from error
     except Exception as error:  # Parsers raise many types on damaged files.
-        raise UnreadableError("cut short or damaged") from error
+        raise UnreadableError(DAMAGED) from error
 
 
 def convert(name: str, data: bytes, reading: Reading) -> Converted:
@@ -58,25 +91,28 @@ def convert(name: str, data: bytes, reading: Reading) -> Converted:
     check_file_size(name, len(data))
     try:
         picture = read_picture(name, data, reading)
-        pixels = to_pixels(name, picture, reading)
-    except ShardError:
-        raise
     except UnreadableError as error:
         return Converted(fault=str(error))
-    except Exception:  # A DICOM file's tables are first used here.
-        return Converted(fault="cut short or damaged")
-    unchanged, content = pixels is picture.values, _hash(picture)
-    extension, data = picture.original if unchanged and picture.original else ("png", encode_png(pixels, effort=2))
+    pixels = to_pixels(name, picture, reading)
+    by_type = reading.range is None and picture.window is None
+    traits, level = _look_at(pixels, picture, by_type)
+    pixels = with_square_pixels(name, pixels, picture.pixel_width)
+    if reading.fit == "pad":
+        pixels = padded(pixels)
+    if 2 * min(pixels.shape[:2]) < max(pixels.shape[:2]):
+        traits |= Trait.CROPPED
+    is_unchanged = pixels is picture.values
+    extension, data = picture.original if is_unchanged and picture.original else ("png", encode_png(pixels, effort=2))
     check_file_size(f"{name}, as a PNG,", len(data))
-    some = pixels[:: 1 + len(pixels) // 16, :: 1 + pixels.shape[1] // 16].astype(np.int16)
+    content = _hash(picture)
     return Converted(
         extension=extension,
         data=data,
         content=content,
-        stored=content if unchanged else hash_pixels(pixels),
-        is_grey=bool(np.abs(some - some[..., :1]).mean() < 1),
-        fits=fits_its_type(picture, reading),
-        frames=picture.frames,
+        stored=content if is_unchanged else hash_pixels(pixels),
+        traits=int(traits),
+        level=level,
+        scale=picture.scale if by_type else None,
         patient=picture.patient,
     )
 
@@ -96,10 +132,81 @@ def encode_png(pixels: np.ndarray, effort: int = -1) -> bytes:
     return buffer.getvalue()
 
 
-def as_image(pixels: np.ndarray) -> Image.Image:
-    return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
+def decode_square(data: bytes, size: int) -> np.ndarray | None:
+    """The upright central square of an image, as RGB uint8 `[s, s, 3]` with `s = min(shorter side, size)`.
+
+    A larger square is reduced with an antialiased bilinear filter, and a smaller one is left as it is.
+    Returns None for anything that cannot be decoded or is past the pixel limit. Never raises.
+    """
+    try:
+        image = _decoded(data)
+        side = min(image.size)
+        if image.width != image.height:
+            left = (image.width - side) // 2
+            top = (image.height - side) // 2
+            image = image.crop((left, top, left + side, top + side))
+        if image.mode not in ("L", "RGB"):
+            image = image.convert("RGB")
+        if side > size:
+            image = image.resize((size, size), Image.Resampling.BILINEAR)
+        return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+    except Exception:  # Parsers raise many types on damaged files.
+        return None
+
+
+def _decoded(data: bytes) -> Image.Image:
+    """All that `pack` writes takes the short way, without a copy through NumPy."""
+    if data.startswith((b"\xff\xd8", b"\x89PNG")):
+        with suppress(OSError, UnreadableError):
+            image = ordinary.open_image("", data)
+            if ordinary.is_opaque_8_bit(image, data):
+                ImageOps.exif_transpose(image, in_place=True)
+                return image
+    picture = read_picture("", data, Reading())
+    return as_image(with_square_pixels("", to_pixels("", picture, Reading()), picture.pixel_width))
 
 
 def _hash(picture: Picture) -> int:
     is_opaque = picture.alpha is not None and picture.values[..., picture.alpha].min() == picture.full[1]
     return hash_pixels(picture.values[..., : picture.alpha] if is_opaque else picture.values)
+
+
+def _look_at(pixels: np.ndarray, picture: Picture, by_type: bool) -> tuple[Trait, int]:
+    """The traits of the 8-bit pixels, and their median. `by_type` says that no window or range applied."""
+    grid = tuple(slice(None, None, 1 + side // (_GRID + 1)) for side in pixels.shape[:2])
+    some = pixels[grid]
+    is_deep = picture.full != (0, 255)
+    is_scaled = (is_deep or not by_type) and picture.alpha is None
+    may_be_padded = is_deep and (by_type or picture.padding is not None)
+    levels = _sorted_levels(some, may_be_padded)
+    is_judged = is_scaled or math.prod(pixels.shape[:2]) > _ICON_PIXELS
+    # The grid may miss a fine pattern, so all pixels have the last word.
+    is_flat = is_judged and _is_flat(levels) and _is_flat(_sorted_levels(pixels, may_be_padded))
+    is_burnt_out = by_type and _overshoots(picture.values[grid])
+    found = {
+        Trait.COLOUR: np.abs(some - some[..., :1].astype(np.int16)).mean() >= 1,
+        Trait.FRAMES: picture.frames > 1,
+        Trait.SCOUT: picture.is_scout,
+        Trait.MASK_LIKE: not is_flat and np.count_nonzero(np.diff(levels)) < _MASK_LEVELS,
+        Trait.FLAT: is_flat,
+        Trait.BADLY_SCALED: (is_flat and is_scaled) or is_burnt_out,
+    }
+    return Trait(sum(trait for trait, is_there in found.items() if is_there)), int(levels[len(levels) // 2])
+
+
+def _sorted_levels(pixels: np.ndarray, may_be_padded: bool) -> np.ndarray:
+    """Padding, declared or not, comes out black or white around a scan, and must not pass for contrast."""
+    levels = np.sort(pixels, axis=None, kind="stable")
+    if not may_be_padded:
+        return levels
+    inner = levels[(levels > 0) & (levels < 255)]
+    return inner if len(inner) > _LEAST_SCANNED * len(levels) else levels
+
+
+def _is_flat(levels: np.ndarray) -> bool:
+    outliers = int(_OUTLIERS * len(levels))
+    return bool(levels[-1 - outliers] - levels[outliers] < FLAT_SPAN)
+
+
+def _overshoots(values: np.ndarray) -> bool:
+    return values.dtype.kind == "f" and bool(np.mean((values < -_OVERSHOOT) | (values > 1 + _OVERSHOOT)) > _OVERSHOOT)

@@ -1,4 +1,4 @@
-"""From a picture's stored values to 8-bit grey or RGB."""
+"""From a picture's stored values to 8-bit grey or RGB, with square pixels."""
 
 import math
 from collections.abc import Mapping
@@ -10,10 +10,16 @@ from PIL import Image
 
 from ..errors import ShardError
 from ..hashes import is_grey
+from ..limits import check_pixels
 from .picture import Picture, Range
 
 # Behind transparent pixels. Neither black nor white drawings vanish on it.
 BACKGROUND = 128
+FITS = ("crop", "pad")
+# No release is made at a larger size, so a picture is reduced to this before it is padded.
+_LARGEST_PADDED = 1024
+# Pixels whose sides differ by less are taken for square.
+_NEARLY_SQUARE = 0.02
 
 
 @dataclass(frozen=True)
@@ -25,8 +31,12 @@ class Reading:
     # The bands that become red, green and blue, or one that becomes grey. They count from 1.
     bands: tuple[int, ...] | None = None
     grey: bool = False
+    # How a picture becomes a square: its centre is cut out, or black is added around it.
+    fit: str = "crop"
 
     def __post_init__(self) -> None:
+        if self.fit not in FITS:
+            raise ShardError(f"--fit takes crop or pad, not {self.fit!r}.")
         if self.range is not None:
             object.__setattr__(self, "range", tuple(map(float, self.range)))
             if len(self.range) != 2 or not -math.inf < self.range[0] < self.range[1] < math.inf:
@@ -37,36 +47,54 @@ class Reading:
                 raise ShardError("--bands takes one band or three, counted from 1, such as --bands 4,3,2.")
 
     def as_json(self) -> dict[str, Any]:
-        return {"range": self.range and list(self.range), "bands": self.bands and list(self.bands), "grey": self.grey}
+        """`fit` is absent for `crop`, since an unfinished release is found again by this very object."""
+        levels = {"range": self.range and list(self.range), "bands": self.bands and list(self.bands), "grey": self.grey}
+        return levels if self.fit == "crop" else levels | {"fit": self.fit}
 
     @classmethod
     def from_json(cls, value: Mapping[str, Any] | None) -> "Reading":
         value = value or {}
-        return cls(value.get("range"), value.get("bands"), bool(value.get("grey")))
+        return cls(value.get("range"), value.get("bands"), bool(value.get("grey")), value.get("fit") or "crop")
 
 
 def to_pixels(name: str, picture: Picture, reading: Reading) -> np.ndarray:
-    """uint8 `[h, w, 1 or 3]`. This is `picture.values` itself where nothing had to change."""
+    """uint8 `[h, w, 1 or 3]`, a pixel for each stored one. This is `picture.values` where nothing had to change."""
     pixels = _to_8_bits(_chosen_bands(name, picture, reading), picture, reading)
+    if picture.padding is not None:
+        pixels = pixels * ~picture.padding[..., None]
     # Writers of TIFF often mark a fourth band as alpha, whatever it holds.
     if picture.alpha is not None and reading.bands is None:
         opacity = _between(picture.values[..., picture.alpha, None], (0, picture.full[1])).clip(0, 1)
         pixels = _rounded((pixels if picture.premultiplied else pixels * opacity) + BACKGROUND * (1 - opacity))
     if reading.grey and not is_grey(pixels):
-        pixels = np.asarray(Image.fromarray(pixels).convert("L"))[..., None]
+        pixels = np.atleast_3d(as_image(pixels).convert("L"))
     return pixels
 
 
-def fits_its_type(picture: Picture, reading: Reading) -> bool | None:
-    """For a deep picture that is shown by the range of its type: whether that leaves it visible. Otherwise None."""
-    low, high = picture.full
-    is_float = picture.values.dtype.kind == "f"
-    if reading.range is not None or picture.window is not None or (high - low <= 255 and not is_float):
-        return None
-    values = _chosen_bands("", picture, reading)
-    if is_float and np.mean((values < -0.05) | (values > 1.05)) > 0.05:
-        return False
-    return bool(np.any((values > high / 8) | (values < -high / 8)))
+def with_square_pixels(name: str, pixels: np.ndarray, pixel_width: float) -> np.ndarray:
+    """Stretch the coarser axis, so that nothing is lost."""
+    if abs(pixel_width - 1) < _NEARLY_SQUARE:
+        return pixels
+    height = round(pixels.shape[0] / min(pixel_width, 1))
+    width = round(pixels.shape[1] * max(pixel_width, 1))
+    check_pixels(f"{name}, by its pixel spacing,", width, height)
+    return np.atleast_3d(as_image(pixels).resize((width, height), Image.Resampling.BILINEAR))
+
+
+def padded(pixels: np.ndarray) -> np.ndarray:
+    """The picture in the middle of a black square."""
+    if pixels.shape[0] == pixels.shape[1]:
+        return pixels
+    image = as_image(pixels)
+    image.thumbnail((_LARGEST_PADDED, _LARGEST_PADDED), Image.Resampling.BILINEAR, reducing_gap=None)
+    side = max(image.size)
+    square = Image.new(image.mode, (side, side))
+    square.paste(image, ((side - image.width) // 2, (side - image.height) // 2))
+    return np.atleast_3d(square)
+
+
+def as_image(pixels: np.ndarray) -> Image.Image:
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
 
 
 def _chosen_bands(name: str, picture: Picture, reading: Reading) -> np.ndarray:

@@ -8,12 +8,18 @@ from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from ..errors import ShardError
 from ..limits import MAX_PIXELS, check_pixels
-from .picture import Picture, UnreadableError, full_range, upright
+from .picture import DAMAGED, Picture, UnreadableError, full_range, upright
 
 # Only these parsers see the input. Some of Pillow's others, such as EPS, start external programs.
 _FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
 _STORED_AS_IS = {"JPEG": "jpg", "MPO": "jpg", "PNG": "png"}
 _END_OF_JPEG = b"\xff\xd9"
+# Where a header gives the bits of each value: in a PNG, and from the start of a JPEG 2000 code stream.
+_PNG_DEPTH = 24
+_CODE_STREAM = b"\xff\x4f\xff\x51"
+_CODE_STREAM_DEPTH = 42
+# What follows the length of a HEIC file's first box. Phones and messengers often name such a file `.jpg`.
+_HEIC_MARKS = (b"ftyphei", b"ftyphev", b"ftypmif")
 
 
 def open_image(name: str, data: bytes) -> Image.Image:
@@ -23,12 +29,14 @@ def open_image(name: str, data: bytes) -> Image.Image:
     except Image.DecompressionBombError as error:
         raise ShardError(f"{name} has more pixels than the limit of {MAX_PIXELS:,}. Shrink or tile it.") from error
     except UnidentifiedImageError as error:
+        if data.startswith(_HEIC_MARKS, 4):
+            raise UnreadableError("HEIC, which must be converted to JPEG first") from error
         raise UnreadableError("not an image in a known format") from error
     check_pixels(name, *image.size)
     return image
 
 
-def is_plain(image: Image.Image, data: bytes) -> bool:
+def is_opaque_8_bit(image: Image.Image, data: bytes) -> bool:
     """Whether this is an opaque JPEG or PNG of at most 8 bits."""
     return image.format in _STORED_AS_IS and not image.has_transparency_data and _depth(image, data) <= 8
 
@@ -51,7 +59,8 @@ def read(name: str, data: bytes) -> Picture:
     mode += "A" * image.has_transparency_data
     values = np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))
     if mode.endswith("A") and values[..., -1].min() == 255:
-        values, mode = values[..., :-1], mode[:-1]
+        values = values[..., :-1]
+        mode = mode.removesuffix("A")
     alpha = len(mode) - 1 if mode.endswith("A") else None
     original = (extension, data) if extension else None
     return Picture(values=values, full=(0, 255), alpha=alpha, original=original, frames=frames)
@@ -60,9 +69,9 @@ def read(name: str, data: bytes) -> Picture:
 def _depth(image: Image.Image, data: bytes) -> int:
     """The bits of each value, which Pillow's modes do not tell."""
     if image.format == "PNG":
-        return data[24]
+        return data[_PNG_DEPTH]
     if image.format == "JPEG2000":
-        return (data[data.index(b"\xff\x4f\xff\x51") + 42] & 0x7F) + 1
+        return (data[data.index(_CODE_STREAM) + _CODE_STREAM_DEPTH] & 0x7F) + 1
     return {"I": 16, "F": 32}.get(image.mode.partition(";")[0], 8)
 
 
@@ -96,5 +105,5 @@ def _with_end_marker(name: str, data: bytes) -> bytes:
     data = data.removesuffix(b"\xff")
     noise = hashlib.shake_128().digest(256).replace(b"\xff", b"")
     if len({open_image(name, data + filler + _END_OF_JPEG).tobytes() for filler in (b"", noise)}) > 1:
-        raise UnreadableError("cut short or damaged")
+        raise UnreadableError(DAMAGED)
     return data + _END_OF_JPEG

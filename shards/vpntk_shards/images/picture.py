@@ -6,7 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 Range = tuple[float, float]
-NO_PIXELS = "a DICOM object without pixels"
+Curve = Callable[[np.ndarray], np.ndarray]
+# Such a file is skipped, where an unreadable one is packed empty.
+NO_PIXELS = "a DICOM object that is no scan"
+DAMAGED = "cut short or damaged"
+# EXIF's orientations, by what undoes them.
+_TRANSPOSED = (5, 6, 7, 8)
+_UPSIDE_DOWN = (3, 4, 7, 8)
+_MIRRORED = (2, 3, 6, 7)
 
 
 class UnreadableError(Exception):
@@ -26,12 +33,20 @@ class Picture:
     colours: int | None = None
     white_is_zero: bool = False
     # From stored values to physical ones, and from those to brightness between 0 and 1.
-    rescale: Callable[[np.ndarray], np.ndarray] | None = None
-    window: Callable[[np.ndarray], np.ndarray] | None = None
+    rescale: Curve | None = None
+    window: Curve | None = None
+    # The slope and the intercept of a grey DICOM file.
+    scale: tuple[float, float] | None = None
+    # Which pixels, as `[h, w]`, lie outside the scan.
+    padding: np.ndarray | None = None
+    # A pixel's width over its height.
+    pixel_width: float = 1.0
     # The extension and bytes of a file that any decoder reads as `values`.
     original: tuple[str, bytes] | None = None
     frames: int = 1
     patient: str = ""
+    # An overview from which a scan was planned.
+    is_scout: bool = False
 
 
 def full_range(kind: str, bits: int) -> Range:
@@ -43,6 +58,8 @@ def full_range(kind: str, bits: int) -> Range:
 
 def upright(values: np.ndarray, orientation: int) -> np.ndarray:
     """Undo an EXIF or TIFF orientation, from 1 to 8."""
-    if orientation in (5, 6, 7, 8):
+    if orientation in _TRANSPOSED:
         values = values.swapaxes(0, 1)
-    return values[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
+    if orientation in _UPSIDE_DOWN:
+        values = values[::-1]
+    return values[:, ::-1] if orientation in _MIRRORED else values

@@ -22,16 +22,19 @@ def read(name: str, data: bytes, wants_bands: bool) -> Picture:
     import tifffile
 
     with tifffile.TiffFile(io.BytesIO(data)) as file:
-        page, series = file.pages.first, file.series[0]
+        page = file.pages.first
+        series = file.series[0]
         # Palettes, inks, luma with chroma, and bitmaps need converting, which Pillow does.
         if page.photometric > _RGB or not isinstance(page.bitspersample, int) or page.bitspersample < 8:
             return ordinary.read(name, data)
         if page.samplesperpixel == 1 and series.ndim == 3 and (wants_bands or np.argmin(series.shape) == 2):
-            values, frames = _stacked_bands(name, series), 1
+            values = _stacked_bands(name, series)
+            frames = 1
         else:
             check_pixels(name, page.imagewidth, page.imagelength, page.samplesperpixel * page.imagedepth)
             planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]
-            values, frames = np.concatenate(planes, axis=2), math.prod(series.shape) // math.prod(page.shape)
+            values = np.concatenate(planes, axis=2)
+            frames = math.prod(series.shape) // math.prod(page.shape)
         colours = 3 if page.photometric == _RGB else 1
         extra = page.extrasamples[0] if len(page.extrasamples) == 1 else None
         has_alpha = extra in (_PREMULTIPLIED_ALPHA, _PLAIN_ALPHA)

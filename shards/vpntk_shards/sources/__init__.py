@@ -1,54 +1,86 @@
-"""The kinds of source that `pack` reads, and which of them a path is."""
+"""The kinds of source that `pack` reads, and the steps that all of them share.
 
+One rule holds throughout: how a row is read depends on that row and on the options alone. Other rows are only looked
+at to refuse a source, or to write a note.
+"""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Any, Literal
 
+from ..classes import UNLABELLED, class_indices, joint_classes
 from ..errors import ShardError
 from ..files import Listing, list_folder
-from ..persons import read_persons
+from ..limits import checked_classes
+from ..matching import FileNames
+from ..persons import persons_in_names, read_persons
 from ..webdatasets import named_tars
-from . import celeba, class_folders, label_table, npz, parquet, tars
+from . import advice, celeba, class_folders, label_table, npz, parquet, tars
 from .base import NothingToPackError, Options, Source
 from .celeba import is_celeba
-from .tasks import is_named_task
+from .labelling import is_named_task
 
-__all__ = ["Options", "Source", "is_celeba", "kind_of", "open_source", "splits"]
+__all__ = ["Options", "Source", "declares_classes", "is_celeba", "kind_of", "open_source", "splits"]
 
-
-def splits(source: str | Path) -> set[str]:
-    """Which of `train`, `valid` and `test` a source offers without further options. Empty if it has no splits."""
-    path, options = Path(source).expanduser(), Options()
-    if not path.is_dir():
-        return npz.splits(path) if path.is_file() and path.suffix.lower() == ".npz" else set()
-    kind, listing = kind_of(path, options)
-    if kind == "celeba":
-        return celeba.splits(path)
-    if kind == "parquet":
-        return set(parquet.files_by_split(listing)) - {parquet.NO_SPLIT}
-    if kind == "tars":
-        return tars.splits(tars.tars_in(listing))
-    if kind == "table":
-        return label_table.splits(listing, label_table.own_tables(listing, options), options)
-    return {split for split, _ in class_folders.places(listing.images).values() if split}
+Kind = Literal["celeba", "parquet", "tars", "table", "folders"]
 
 
 def open_source(source: str | Path, options: Options) -> Source:
+    """The images to pack, each once. Every label is the name of one of the source's classes."""
     if "://" in str(source):
         raise ShardError(f"The source {source} is a URL. Download it first. Only shards can be read remotely.")
     path = Path(source).expanduser()
     found = _open_folder(path, options) if path.is_dir() else _open_file(path, options)
+    found.notes += advice.on_foreign_files(name for name in found.skipped if not options.excludes(name))
+    if options.exclude:
+        found.skipped += filter(options.excludes, found.names)
+        found = found.only([row for row, name in enumerate(found.names) if not options.excludes(name)])
     if not found.names:
         raise NothingToPackError(
             f"{source} has no image to pack: {found.missing:,} are listed but not on disk, {found.left_out:,} have "
             f"no class, and {len(found.skipped):,} files were skipped. Check the path, the labels and the split."
         )
-    if options.persons is not None and found.persons is None:
+    if options.person_pattern is not None:
+        found.persons = persons_in_names(options.person_pattern, found.names)
+    elif options.persons is not None and found.persons is None:
+        files = FileNames(found.names, path.absolute().name)
         columns = options.file_column, options.person_column
-        found.persons = read_persons(options.persons, found.names, *columns, folder=path.absolute().name)
+        found.persons = read_persons(options.persons, files, *columns, options.path_prefix)
+    if found.root is not None and not options.keep_links:
+        found = _without_links(found, found.root.resolve())
+    found = _with_final_classes(found, options)
+    found.notes += advice.on_derived_images(found.names, has_persons=found.persons is not None)
+    found.notes += advice.on_classes(found.classes, found.labels, options)
     return found
 
 
-def kind_of(folder: Path, options: Options) -> tuple[str, Listing]:
-    """`celeba`, `parquet`, `tars`, `table` or `folders`, and the folder's listing if that was needed to tell."""
+def declares_classes(keywords: Mapping[str, Any]) -> bool:
+    """Whether these keywords of `pack` give every class's name, so that none comes from the private data."""
+    return Options.of(keywords).declares_classes
+
+
+def splits(source: str | Path) -> set[str]:
+    """Which of `train`, `valid` and `test` a source offers without further options. Empty if it has no splits."""
+    path = Path(source).expanduser()
+    if not path.is_dir():
+        return npz.splits(path) if path.is_file() and path.suffix.lower() == ".npz" else set()
+    options = Options()
+    kind, listing = kind_of(path, options)
+    if kind == "celeba":
+        return celeba.splits(path)
+    if kind == "parquet":
+        return set(filter(None, parquet.files_by_split(listing)))
+    if kind == "tars":
+        return tars.splits(tars.tars_in(listing))
+    if kind == "table":
+        return label_table.splits(listing, label_table.own_tables(listing, options), options)
+    return class_folders.splits(listing)
+
+
+def kind_of(folder: Path, options: Options) -> tuple[Kind, Listing]:
+    """The kind of a folder, and its listing if that was needed to tell."""
     has_columns = options.file_column is not None or options.label_column is not None
     if is_celeba(folder) and options.label_column is None and (options.labels is None or options.task is not None):
         return "celeba", Listing(folder, [], [])
@@ -78,10 +110,8 @@ def _open_file(path: Path, options: Options) -> Source:
         return npz.read(path, options)
     if suffix == ".parquet":
         return parquet.read_file(path, options)
-    raise ShardError(
-        f"The source {path} is not a folder, a tar, a .parquet or an .npz file. Give the folder of the images, "
-        "and any table with --labels. If this is an archive, unpack it."
-    )
+    fix = "".join(advice.on_foreign_files([path.name])) or "Give the folder of the images, and any table with --labels."
+    raise ShardError(f"The source {path} is not a folder, a tar, a .parquet or an .npz file. {fix}")
 
 
 def _open_folder(path: Path, options: Options) -> Source:
@@ -93,4 +123,57 @@ def _open_folder(path: Path, options: Options) -> Source:
     if kind == "table":
         tables = [options.labels] if options.labels else label_table.own_tables(listing, options)
         return label_table.read(listing, tables, options)
-    return celeba.read(path, options) if kind == "celeba" or options.task else class_folders.read(listing, options)
+    if kind == "celeba" or is_named_task(options.task):
+        return celeba.read(path, options)
+    return class_folders.read(listing, options)
+
+
+def _with_final_classes(source: Source, options: Options) -> Source:
+    classes = options.classes or checked_classes([UNLABELLED] if options.unlabelled else source.classes)
+    labels = [classes[index] for index in class_indices(source.labels, classes)]
+    if source.conditions is None:
+        return replace(source, classes=list(classes), labels=labels)
+    joint = joint_classes(classes, options.by, source.conditions)
+    labels = [joint[label, *values] for label, values in zip(labels, source.conditions, strict=True)]
+    return replace(source, classes=list(checked_classes(list(joint.values()))), labels=labels)
+
+
+def _without_links(source: Source, root: Path) -> Source:
+    """Keep one path to each file: the first that passes through no symbolic link, or else the first."""
+    names = source.names
+    files = [_identity(f"{root}/{name}") for name in names]
+    chosen: dict[object, int] = {}
+    for row, file in enumerate(files):
+        first = chosen.setdefault(file, row)
+        if first != row and _is_direct(root / names[row]) and not _is_direct(root / names[first]):
+            chosen[file] = row
+    if len(chosen) == len(names):
+        return source
+    kept = source.only(sorted(chosen.values()))
+    links = [(row, chosen[file]) for row, file in enumerate(files) if chosen[file] != row]
+    kept.linked = [names[row] for row, _ in links]
+    folders = {folder for name in kept.linked for folder in Path(name).parents}
+    # A link to a class folder is no further class.
+    aliases = {folder.name for folder in folders if (root / folder).is_symlink()}.difference(kept.labels)
+    kept.classes = [name for name in source.classes if name not in aliases]
+    columns = [column for column in (source.labels, source.conditions, source.persons) if column]
+    for row, first in links:
+        if source.labels[row] not in aliases and any(column[row] != column[first] for column in columns):
+            raise ShardError(
+                f"{names[first]!r} and {names[row]!r} are links to one file, in two classes or under two persons. "
+                "Correct the wrong one, or leave it out with --exclude."
+            )
+    return kept
+
+
+def _identity(path: str) -> object:
+    try:
+        status = os.stat(path)  # noqa: PTH116 (a Path for each image would cost more than the call)
+    except OSError:
+        return path
+    # Some network file systems number no inodes.
+    return status.st_dev << 64 | status.st_ino if status.st_ino else os.path.realpath(path)
+
+
+def _is_direct(path: Path) -> bool:
+    return path.resolve() == path

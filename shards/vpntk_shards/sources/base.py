@@ -1,15 +1,28 @@
 """What every kind of source takes and gives."""
 
+import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import Any
 
+from ..classes import LABEL, Condition, class_columns
 from ..errors import ShardError
 from ..files import read_image_file
+from ..limits import checked_classes
 from ..names import split_key
+from ..persons import PERSON_IDS
 
 COLUMN_OPTIONS = ("file_column", "label_column", "person_column", "split_column")
+# As `--split`, it takes every image.
+ALL_SPLITS = "all"
+# The cells that mean "no" in some tables of findings, and "not known" in others.
+NEGATIVES = ("0", "-1", "blank")
+# An image's split. It is None where the source has no word on it, and empty for an empty cell.
+Split = str | None
+Images = Callable[[Sequence[int]], Iterable[bytes]]
 
 
 class NothingToPackError(ShardError):
@@ -21,55 +34,136 @@ class Options:
     """Those of `pack`'s arguments that choose the images, their labels and their persons."""
 
     task: str | None = None
+    negative: tuple[str, ...] | None = None
     split: str | None = None
     labels: Path | None = None
     persons: Path | None = None
     classes: tuple[str, ...] | None = None
+    by: tuple[Condition, ...] = ()
+    unlabelled: bool = False
+    exclude: tuple[str, ...] = ()
+    path_prefix: str | None = None
     file_column: str | None = None
     label_column: str | None = None
     person_column: str | None = None
     split_column: str | None = None
+    person_pattern: re.Pattern[str] | None = None
+    person_ids: str | None = None
     no_persons: bool = False
+    keep_links: bool = False
+
+    @classmethod
+    def of(cls, keywords: Mapping[str, Any]) -> "Options":
+        """From `pack`'s keywords, as the user gave them. Those that are no options are passed over."""
+        given = {its.name: keywords[its.name] for its in fields(cls) if keywords.get(its.name) is not None}
+        for name in given.keys() & {"labels", "persons"}:
+            given[name] = Path(given[name]).expanduser()
+        for name in given.keys() & {"negative", "by", "exclude"}:
+            given[name] = (given[name],) if isinstance(given[name], str) else tuple(map(str, given[name]))
+        given["by"] = tuple(map(Condition.parse, given.get("by", ())))
+        if "classes" in given:
+            given["classes"] = checked_classes(given["classes"])
+            if given["by"] and (columns := class_columns(given["classes"])):
+                given |= _unjoined(given["by"], columns)
+        if "person_pattern" in given:
+            try:
+                given["person_pattern"] = re.compile(given["person_pattern"])
+            except re.error as error:
+                raise ShardError(f"--person-pattern is not a regular expression: {error}. Correct it.") from error
+        return cls(**given)
 
     def __post_init__(self) -> None:
         if self.no_persons:
-            self.refuse("--no-persons", "persons", "person_column")
+            self.refuse("--no-persons", "persons", "person_column", "person_pattern")
+        if self.person_pattern is not None:
+            self.refuse("--person-pattern", "persons", "person_column")
+        if self.unlabelled:
+            self.refuse("--unlabelled", "task", "classes", "label_column")
+        if self.task is None:
+            self.refuse("labels without --task", "negative")
+        if not set(self.negative or ()) <= set(NEGATIVES):
+            raise ShardError(f"--negative takes some of {', '.join(NEGATIVES)}, such as --negative 0,blank.")
+        if not all(pattern.strip("./") for pattern in self.exclude):
+            raise ShardError("--exclude takes a pattern for names, such as --exclude '*_mask.png'.")
+        if self.person_ids not in (None, *PERSON_IDS):
+            raise ShardError(f"--person-ids takes {' or '.join(PERSON_IDS)}, not {self.person_ids!r}.")
+        keys = [LABEL, *(condition.key.casefold() for condition in self.by)]
+        if len(set(keys)) < len(keys):
+            raise ShardError(f"--by takes each column once, and not one named {LABEL!r}. Leave it out, or rename it.")
+
+    @property
+    def declares_classes(self) -> bool:
+        """Whether no class name comes from the private data."""
+        has_labels = self.classes is not None or self.task is not None or self.unlabelled
+        return has_labels and all(condition.values for condition in self.by)
+
+    @property
+    def reads_persons(self) -> bool:
+        """Whether a column of persons beside the labels is wanted."""
+        return self.persons is None and self.person_pattern is None and not self.no_persons
+
+    def excludes(self, name: str) -> bool:
+        """As in `.gitignore`, a pattern fits a file or a folder: at any depth or, after a slash, at the top."""
+        path = PurePosixPath("/", name)
+        return any(its.match(pattern) for pattern in self.exclude for its in (path, *path.parents))
 
     def refuse(self, kind: str, *names: str) -> None:
         """Refuse options that this kind of source would ignore."""
         for name in names:
-            if getattr(self, name) is not None:
+            if getattr(self, name) not in (None, ()):
                 raise ShardError(f"--{name.replace('_', '-')} does not apply to {kind}. Leave it out.")
 
     def refuse_columns(self, kind: str) -> None:
         """For a source without a table of labels. A table of persons has columns too."""
-        self.refuse(kind, *(COLUMN_OPTIONS if self.persons is None else ("label_column", "split_column")))
+        self.refuse(kind, "negative", *(COLUMN_OPTIONS if self.persons is None else ("label_column", "split_column")))
 
     def chosen_split(self, offered: Collection[str], source: Path) -> str | None:
-        """The split to pack, or None for all of a source that has no splits."""
-        if not offered and self.split is None:
-            return None
+        """The split to pack, or None for every image."""
         split = split_key(self.split or "train")
+        if split == ALL_SPLITS or (not offered and self.split is None):
+            return None
         if split not in offered:
-            fix = (
-                f"Choose --split from: {', '.join(sorted(offered)[:20])}"
-                if offered
-                else "It has none: leave --split out"
-            )
+            choices = ", ".join([*sorted(offered)[:20], ALL_SPLITS])
+            fix = f"Choose --split from: {choices}" if offered else "It has none: leave --split out"
             raise NothingToPackError(f"{source} has no split {self.split or 'train'!r}. {fix}.")
         return split
+
+    def chosen_splits(self, found: Collection[Split], source: Path) -> set[Split]:
+        """Which of the images' splits are packed: by default `train`, and images of which nothing is said."""
+        offered = set(filter(None, found))
+        if self.split is None and None in found and offered <= {"train"}:
+            return {None, "train"}
+        if self.split is None and None in found:
+            raise ShardError(
+                f"{source} has some images in a split ({', '.join(sorted(offered)[:20])}), and others in none. "
+                f"Declare which to pack: --split {ALL_SPLITS} takes them all, --split {max(offered)} only those."
+            )
+        if self.split is None and found and not offered:
+            raise ShardError(f"The column of splits in {source} is empty. Fill it in, or give --split {ALL_SPLITS}.")
+        split = self.chosen_split(offered, source)
+        return set(found) if split is None else {split}
+
+
+def _unjoined(by: Sequence[Condition], columns: Mapping[str, list[str]]) -> dict[str, Any]:
+    """The classes of an earlier packing declare the labels and the values of each condition."""
+    values = {key: tuple(dict.fromkeys(column)) for key, column in columns.items()}
+    declared = tuple(replace(condition, values=condition.values or values.get(condition.key, ())) for condition in by)
+    return {"classes": values.get(LABEL), "by": declared}
 
 
 @dataclass(kw_only=True)
 class Source:
-    """Labelled images. `names`, `labels` and `persons` have an entry for each row."""
+    """Labelled images. `names`, `labels`, `conditions`, `persons` and `ids` have an entry for each row."""
 
     names: list[str]
     labels: list[str]
+    # The value of each `--by`.
+    conditions: list[tuple[str, ...]] | None = None
+    # Each is a `person_key`.
     persons: list[str] | None = None
     # The files' bytes for some rows, which ascend. It is sent to every rank, so it must be one that can be pickled.
-    images: Callable[[Sequence[int]], Iterable[bytes]]
-    # The classes, unless the user declares others.
+    images: Images
+    # Those that the source has, until `open_source` has settled them.
     classes: list[str]
     # What places each image in a test split, where that is not its name. None stands for the image's bytes.
     ids: list[str | None] | None = None
@@ -77,9 +171,17 @@ class Source:
     root: Path | None = None
     missing: int = 0
     left_out: int = 0
+    # Whether it has images in no split, beside the split that was chosen.
+    is_partly_split: bool = False
     skipped: list[str] = field(default_factory=list)
     linked: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+    def only(self, rows: Sequence[int]) -> "Source":
+        """With these rows, which ascend."""
+        columns = {name: getattr(self, name) for name in ("names", "labels", "conditions", "persons", "ids")}
+        kept: dict[str, Any] = {name: column and [column[row] for row in rows] for name, column in columns.items()}
+        return replace(self, images=partial(_read_some, self.images, rows), **kept)
 
     def all_notes(self) -> list[str]:
         counts = {
@@ -95,7 +197,15 @@ def read_files(root: Path, names: Sequence[str], rows: Sequence[int]) -> Iterato
     return (read_image_file(root / names[row]) for row in rows)
 
 
-def split_note(split: str | None, splits: Iterable[str | None]) -> list[str]:
+def _read_some(images: Images, kept: Sequence[int], rows: Sequence[int]) -> Iterable[bytes]:
+    return images([kept[row] for row in rows])
+
+
+def split_note(chosen: Collection[Split], splits: Iterable[Split]) -> list[str]:
     """Names the other splits of the images, so that a misspelt one shows."""
-    others = [f"{count:,} in {name!r}" for name, count in Counter(splits).most_common(10) if name and name != split]
-    return [f"Only the split {split!r} is packed, and not the images of others: {', '.join(others)}."] if others else []
+    counts = Counter(split for split in splits if split not in chosen)
+    others = [f"{count:,} in {repr(split) if split else 'none'}" for split, count in counts.most_common(10)]
+    if not others:
+        return []
+    split = next(filter(None, chosen))
+    return [f"Only the split {split!r} is packed, and not the images of others: {', '.join(others)}."]

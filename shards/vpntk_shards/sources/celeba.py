@@ -4,7 +4,9 @@ import re
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
+from ..classes import conditions_of, excerpt
 from ..errors import ShardError
 from ..files import IMAGE_EXTENSIONS, list_folder
 from ..matching import FileNames
@@ -12,7 +14,7 @@ from ..names import SPLIT_NAMES
 from ..persons import read_persons
 from ..tables import FILE_COLUMNS, SEPARATORS, TextTable, find_column
 from .base import Options, Source, read_files
-from .tasks import Task, find_task, flag
+from .labelling import Task, flag
 
 _ATTRIBUTES = ("list_attr_celeba.txt", "list_attr_celeba.csv", "CelebAMask-HQ-attribute-anno.txt")
 _PARTITIONS = ("list_eval_partition.txt", "list_eval_partition.csv")
@@ -25,6 +27,13 @@ _SEPARATORS = SEPARATORS + " "
 _IMAGE_NAME = re.compile(rf"\w\.({'|'.join(sorted(IMAGE_EXTENSIONS))})\b", re.IGNORECASE)
 
 
+class _Row(NamedTuple):
+    line: int
+    file: str
+    label: str | None
+    conditions: tuple[str, ...]
+
+
 def is_celeba(source: str | Path) -> bool:
     """Whether a folder has CelebA's attribute file or its image folder."""
     return _find(Path(source).expanduser(), _ATTRIBUTES + _IMAGES) is not None
@@ -32,7 +41,7 @@ def is_celeba(source: str | Path) -> bool:
 
 def is_attribute_file(path: Path) -> bool:
     """Whether a table is CelebA's list of attributes, in any spelling, and not one with a named column of files."""
-    if path.suffix.lower() in (".xlsx", ".jsonl", ".parquet"):
+    if path.suffix.lower() in (".xlsx", ".json", ".jsonl", ".parquet"):
         return False
     table = TextTable(path)
     return path.name in _ATTRIBUTES or (table.find_header(FILE_COLUMNS) is None and len(table.likely_header()) != 2)
@@ -56,42 +65,48 @@ def read(root: Path, options: Options) -> Source:
             f"{root} has no CelebA label file ({', '.join(_ATTRIBUTES)}). Put one there, or give a table with "
             "--labels. For class folders, leave --task out."
         )
-    if options.task is None:
+    if options.task is None and not options.unlabelled:
         raise ShardError(f"{root} is CelebA. Choose its classes with --task gender, hair or an attribute's name.")
     table = TextTable(attributes)
-    task, rows = _labelled_rows(table, options.task)
-    originals, partition = _originals(root), _partition(root)
+    task, rows = _labelled_rows(table, options)
+    originals = _originals(root)
+    partition = _partition(root)
     split = options.chosen_split(set(partition.values()), root)
     listing = list_folder(_find(root, _IMAGES) or root)
     files = FileNames(listing.images)
-    listed: dict[int, str | None] = {}
-    chosen: dict[int, tuple[str, str]] = {}
-    missing, left_out = 0, set()
-    for line, file, label in rows:
-        position, original = files.find(file), originals.get(_stem(file), file)
+    listed: dict[int, _Row] = {}
+    # The original name of each image of the split.
+    inside: dict[int, str] = {}
+    missing = 0
+    for row in rows:
+        position = files.find(row.file)
+        original = originals.get(_stem(row.file), row.file)
         its_split = partition.get(_stem(original))
+        is_inside = split in (None, its_split)
         if position is None:
-            missing += its_split == split
+            missing += is_inside
             continue
-        if listed.setdefault(position, label) != label:
-            raise table.fault(line, f"{file!r} is listed again, with other values. Keep one row for each image.")
+        first = listed.setdefault(position, row)
+        if (first.label, first.conditions) != (row.label, row.conditions):
+            raise table.fault(
+                row.line, f"{row.file!r} is listed again, with other values. Keep one row for each image."
+            )
         if split is not None and its_split is None:
             raise ShardError(f"{_find(root, _PARTITIONS)} has no row for {original!r}. Add it, or remove that file.")
-        if its_split == split and label is None:
-            left_out.add(position)
-        elif its_split == split and label is not None:
-            chosen[position] = (label, original)
-    positions = sorted(chosen)
-    names = [listing.images[position] for position in positions]
+        if is_inside:
+            inside[position] = original
+    chosen = sorted(position for position in inside if listed[position].label is not None)
+    names = [listing.images[position] for position in chosen]
     return Source(
         names=names,
-        labels=[chosen[position][0] for position in positions],
-        persons=_persons([chosen[at][1] for at in positions], options),
+        labels=[listed[position].label or "" for position in chosen],
+        conditions=[listed[position].conditions for position in chosen] if options.by else None,
+        persons=_persons([inside[position] for position in chosen], options),
         images=partial(read_files, listing.root, names),
         root=listing.root,
         classes=list(task.classes),
         missing=missing,
-        left_out=len(left_out),
+        left_out=len(inside) - len(chosen),
         skipped=sorted(listing.others + [name for at, name in enumerate(listing.images) if at not in listed]),
     )
 
@@ -99,7 +114,8 @@ def read(root: Path, options: Options) -> Source:
 def _persons(names: list[str], options: Options) -> list[str] | None:
     if options.persons is None:
         return None
-    return read_persons(options.persons, names, options.file_column, options.person_column)
+    files = FileNames(names)
+    return read_persons(options.persons, files, options.file_column, options.person_column, options.path_prefix)
 
 
 def _find(root: Path, names: tuple[str, ...]) -> Path | None:
@@ -110,8 +126,8 @@ def _stem(name: str) -> str:
     return name.rsplit(".", 1)[0].lower()
 
 
-def _labelled_rows(table: TextTable, task_name: str) -> tuple[Task, Iterator[tuple[int, str, str | None]]]:
-    """The task, and each row's line, file and class. The header is the last line of text above the first image."""
+def _labelled_rows(table: TextTable, options: Options) -> tuple[Task, Iterator[_Row]]:
+    """The task, and the rows. The header is the last line of text above the first image."""
     first = next((line for line, text in enumerate(table.lines) if _IMAGE_NAME.search(text)), 0)
     above = next((line for line in reversed(range(first)) if re.search(r"[^\W\d]", table.lines[line])), None)
     if above is None:
@@ -125,18 +141,25 @@ def _labelled_rows(table: TextTable, task_name: str) -> tuple[Task, Iterator[tup
     if len(header) != width or file_column is None:
         raise table.fault(above + 1, f"these names do not fit the {width - 1} values of each row. Restore the file.")
     attributes = header[:file_column] + header[file_column + 1 :]
-    task = find_task(task_name, attributes, table.path)
+    task = Task.find(options.task, attributes, table.path)
+    further = []
+    for condition in options.by:
+        if (at := find_column(attributes, (condition.column,))) is None:
+            raise ShardError(f"{table.path} has no {condition.column!r}. Give --by one of: {excerpt(attributes)}.")
+        further.append(at)
 
-    def rows() -> Iterator[tuple[int, str, str | None]]:
+    def rows() -> Iterator[_Row]:
         for line, cells in table.rows(first, like=first, separators=_SEPARATORS):
             if len(cells) != width:
                 raise table.fault(line, f"{len(cells) - 1} values instead of {width - 1}. Restore or drop the row.")
-            file, flags = cells.pop(file_column), []
+            file = cells.pop(file_column)
+            flags = []
             for column in task.columns:
                 if (value := flag(cells[column])) is None:
                     raise table.fault(line, f"{attributes[column]} is {cells[column]!r}. Make it 1 or -1.")
                 flags.append(value)
-            yield line, file, task.label(flags)
+            conditions = conditions_of(options.by, [cells[at] for at in further])
+            yield _Row(line, file, None if conditions is None else task.label(flags), conditions or ())
 
     return task, rows()
 
@@ -145,7 +168,8 @@ def _partition(root: Path) -> dict[str, str]:
     """The split of each image, by its name without extension. Empty without a partition file."""
     if (path := _find(root, _PARTITIONS)) is None:
         return {}
-    table, partition = TextTable(path), dict[str, str]()
+    table = TextTable(path)
+    partition: dict[str, str] = {}
     columns = FILE_COLUMNS, ("partition", "split")
     header = table.find_header(*columns)
     for line, (file, value) in table.records(header, *columns) if header else table.pairs():

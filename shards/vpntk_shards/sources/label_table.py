@@ -4,16 +4,32 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
-from ..classes import excerpt
+from ..classes import conditions_of, excerpt, refuse_two_spellings
 from ..errors import ShardError
-from ..files import TABLE_EXTENSIONS, Listing, is_hidden
+from ..files import Listing
 from ..matching import FileNames
-from ..names import SPLIT_NAMES, is_unknown, split_key, split_named_in
+from ..names import is_unknown, split_key, split_named_in
 from ..persons import person_key
-from ..tables import FILE_COLUMNS, PERSON_COLUMNS, Column, Header, Table, find_column, open_table
-from .base import Options, Source, read_files, split_note
-from .labelling import Labelling, refuse_two_spellings
+from ..tables import FILE_COLUMNS, LABEL_COLUMNS, PERSON_COLUMNS, Column, Header, Table, find_column, open_table
+from . import advice
+from .base import ALL_SPLITS, Options, Source, Split, read_files, split_note
+from .class_folders import split_of_folders
+from .labelling import Labelling
+
+_LIKELY_PERSONS = (*PERSON_COLUMNS, "patientid", "subject", "subject_id", "mrn")
+
+
+class _Cells(NamedTuple):
+    """One row, as it is written."""
+
+    line: int
+    file: str
+    person: str
+    split: Split
+    conditions: tuple[str, ...]
+    labels: tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,46 +39,59 @@ class _Row:
     file: str
     # The image's name in the listing, or None if it is not on disk.
     name: str | None
+    # None leaves the image out, as it does when a condition has no value.
     label: str | None
+    conditions: tuple[str, ...]
     # None without such a column, and empty for an empty cell.
     person: str | None
-    split: str | None
+    split: Split
+
+
+class _Read(NamedTuple):
+    rows: list[_Row]
+    labelling: Labelling
+    notes: list[str]
+    has_split_column: bool
 
 
 def own_tables(listing: Listing, options: Options) -> list[Path]:
-    """The tables that need no `--labels`: Hugging Face's `metadata.*`, or the only one if columns are named."""
-    tables = [listing.root / name for name in listing.others if name.lower().endswith(TABLE_EXTENSIONS)]
-    tables = [path for path in tables if not is_hidden(path.name)]
+    """The tables that need no `--labels`.
+
+    These are Hugging Face's `metadata.*` and, once columns are named, the only table or one for each folder.
+    """
+    tables = [listing.root / name for name in listing.tables()]
     tables = [path for path in tables if not (options.persons and path.resolve() == options.persons.resolve())]
-    metadata = [path for path in tables if path.stem.lower() == "metadata"]
-    if options.label_column is not None:
-        return [path for path in metadata if has_labels(path, options)] or (tables if len(tables) == 1 else metadata)
-    # Beside class folders, a table without labels is merely stray.
-    is_flat = not any("/" in name for name in listing.images)
-    return [path for path in metadata if is_flat or has_labels(path, options)]
-
-
-def has_labels(path: Path, options: Options) -> bool:
-    try:
-        return _find_header(open_table(path), options) is not None
-    except ShardError:
-        return False
+    metadata = [path for path in tables if path.stem.lower() == "metadata" and path.suffix.lower() != ".json"]
+    if options.label_column is None and not options.by:
+        # Beside class folders, a table without labels is merely stray.
+        is_flat = not any("/" in name for name in listing.images)
+        is_needed = is_flat and not options.unlabelled
+        return [path for path in metadata if is_needed or _has_labels(path, options, is_sought=True)]
+    if labelled := [path for path in metadata if _has_labels(path, options)]:
+        return labelled
+    # JSON is often something else, such as the statistics of a download.
+    tables = [path for path in tables if path.suffix.lower() != ".json"] or tables
+    if len(tables) == 1:
+        return tables
+    folders = {_own_folder(listing, path) for path in tables}
+    return tables if len(folders - {""}) == len(tables) else metadata
 
 
 def splits(listing: Listing, paths: Sequence[Path], options: Options) -> set[str]:
-    rows, _, _ = _read_tables(listing, paths, options)
-    return {split for row, split in zip(rows, _splits(rows), strict=True) if split and row.name and row.label}
+    rows = _read_tables(listing, paths, options).rows
+    return {row.split for row in rows if row.split and row.name and row.label}
 
 
 def read(listing: Listing, paths: Sequence[Path], options: Options) -> Source:
-    rows, labelling, notes = _read_tables(listing, paths, options)
-    of_row, root = _splits(rows), listing.root.absolute()
-    offered = set(filter(None, of_row))
-    # A table of its own for one split, such as CheXpert's valid.csv, needs no --split.
-    is_one = len(offered) == 1 and options.split is None and options.labels and all(row.split is None for row in rows)
-    split = min(offered) if is_one else options.chosen_split(offered, paths[0] if options.labels else root)
-    listed = _by_image(rows, of_row, labelling)
-    inside = {name: row for name, (row, its) in sorted(listed.items()) if split is None or its == split}
+    rows, labelling, notes, has_split_column = _read_tables(listing, paths, options)
+    root = listing.root.absolute()
+    listed = _by_image(rows, labelling)
+    found = {row.split for row in (rows if has_split_column else listed.values())}
+    if options.labels and options.split is None and not has_split_column and _is_held_out(options.labels):
+        splits = _one_split(found, options.labels)
+    else:
+        splits = options.chosen_splits(found, options.labels or root)
+    inside = {name: row for name, row in sorted(listed.items()) if row.split in splits}
     chosen = {name: row for name, row in inside.items() if row.label is not None}
     has_persons = any(row.person is not None for row in chosen.values())
     for row in chosen.values():
@@ -72,115 +101,152 @@ def read(listing: Listing, paths: Sequence[Path], options: Options) -> Source:
     classes = labelling.classes(labels)
     if options.classes is None:
         refuse_two_spellings(classes, paths[0])
-    without_split = sum(not its for _, its in listed.values()) if split else 0
+    without_split = sum(not row.split and row.split not in splits for row in listed.values())
     tables = {path.absolute() for path in paths}
     strays = [name for name in listing.others if root / name not in tables]
     unlisted = [name for name in listing.images if name not in listed]
-    notes += [f"Images that the labels do not list: {len(unlisted):,}, such as {unlisted[0]!r}."] if unlisted else []
+    if unlisted:
+        notes.append(f"Images that the labels do not list: {len(unlisted):,}, such as {unlisted[0]!r}.")
     return Source(
         names=list(chosen),
         labels=labels,
+        conditions=[row.conditions for row in chosen.values()] if options.by else None,
         persons=[row.person or "" for row in chosen.values()] if has_persons else None,
         images=partial(read_files, root, list(chosen)),
         root=root,
         classes=classes,
-        missing=len({row.file for row, its in zip(rows, of_row, strict=True) if not row.name and its in (None, split)}),
+        missing=len({row.file for row in rows if not row.name and row.split in (None, *splits)}),
         left_out=len(inside) - len(chosen) + without_split,
+        is_partly_split=None in found - splits,
         skipped=sorted(strays + unlisted),
-        notes=split_note(split, (its for _, its in listed.values())) + notes,
+        notes=split_note(splits, (row.split for row in listed.values())) + notes,
     )
 
 
-def _by_image(
-    rows: Sequence[_Row], splits: Sequence[str | None], labelling: Labelling
-) -> dict[str, tuple[_Row, str | None]]:
-    """Each image's row and split. Some tables give an image a row for each of its findings."""
+def _is_held_out(table: Path) -> bool:
+    """Whether a table's name says that it is for one split other than training, as CheXpert's `valid.csv` does."""
+    return split_named_in(table.stem) is not None and "train" not in table.stem.lower()
+
+
+def _one_split(found: set[Split], table: Path) -> set[Split]:
+    if len(named := sorted(filter(None, found))) > 1:
+        raise ShardError(
+            f"{table} is named for one split, and its images lie in several. "
+            f"Choose --split from: {', '.join([*named, ALL_SPLITS])}."
+        )
+    return found
+
+
+def _by_image(rows: Sequence[_Row], labelling: Labelling) -> dict[str, _Row]:
+    """Each image's row. Some tables give an image a row for each of its findings."""
     ranks = [None, *labelling.classes([])]
-    listed: dict[str, tuple[_Row, str | None]] = {}
-    for row, split in zip(rows, splits, strict=True):
+    listed: dict[str, _Row] = {}
+    for row in rows:
         if row.name is None:
             continue
-        first, its = listed.setdefault(row.name, (row, split))
-        if (first.person, its) != (row.person, split) or (first.label != row.label and not labelling.lists_findings):
+        first = listed.setdefault(row.name, row)
+        is_other_label = first.label != row.label
+        is_other_image = (first.person, first.split, first.conditions) != (row.person, row.split, row.conditions)
+        if is_other_image or (is_other_label and not labelling.lists_findings):
             raise row.table.fault(
                 row.line,
                 f"{row.file!r} is listed again, with other values than in line {first.line}. Keep one row for each "
                 "image or, if each row is a finding, choose one with --task.",
             )
-        if first.label != row.label and ranks.index(row.label) > ranks.index(first.label):
-            listed[row.name] = row, split
+        if is_other_label and ranks.index(row.label) > ranks.index(first.label):
+            listed[row.name] = row
     return listed
 
 
-def _splits(rows: Sequence[_Row]) -> list[str | None]:
-    """Each row's split: from its column, or else from its image's folders, if all images lie in such folders."""
-    if any(row.split is not None for row in rows):
-        return [row.split or "" for row in rows]
-    found = [_folder_split(row) for row in rows]
-    return found if all(split for row, split in zip(rows, found, strict=True) if row.name) else [None] * len(rows)
-
-
-def _folder_split(row: _Row) -> str | None:
-    """A folder named like the image's class is no split."""
-    folders = (row.name or "").lower().split("/")[:-1]
-    named = [SPLIT_NAMES[folder] for folder in folders if folder in SPLIT_NAMES and folder != (row.label or "").lower()]
-    return named[0] if named else None
-
-
-def _read_tables(listing: Listing, paths: Sequence[Path], options: Options) -> tuple[list[_Row], Labelling, list[str]]:
-    rows: list[_Row] = []
-    notes: list[str] = []
-    for path in paths:
-        table = open_table(path)
-        header = _find_header(table, options)
-        labelling = None if header is None else Labelling.of(header.cells, options)
-        if header is None or labelling is None:
-            raise _no_header(table, options)
-        person, split = _optional_columns(table, header, options)
-        columns = [_file_column(options), person, split, *((name,) for name in labelling.columns)]
-        records = [(line, cells) for line, cells in table.records(header, *columns) if cells[0]]
-        labels = labelling.labels([tuple(cells[3:]) for _, cells in records], path)
-        its_splits = [None if not split else "" if is_unknown(c[2]) else split_key(c[2]) for _, c in records]
-        hints = [its or split_named_in(path.stem) for its in its_splits]
-        names = _find_images(listing, path, [cells[0] for _, cells in records], hints, options)
-        for (line, cells), name, label, its in zip(records, names, labels, its_splits, strict=True):
-            rows.append(_Row(table, line, cells[0], name, label, person_key(cells[1]) if person else None, its))
-        likely = None if person or options.persons or options.no_persons else _likely_person(header)
-        notes += [
-            f"The column {likely!r} seems to name persons. To protect them, give it with --person-column."
-        ] * bool(likely)
-    assert labelling is not None
+def _read_tables(listing: Listing, paths: Sequence[Path], options: Options) -> _Read:
+    tables = [_read_table(listing, path, options) for path in paths]
+    rows = [row for table in tables for row in table.rows]
     if rows and not any(row.name for row in rows):
         on_disk = f"such as {listing.images[0]!r}" if listing.images else "of which there are none"
+        fix = " ".join(advice.on_foreign_files(listing.others)) or (
+            "Check the folder and --file-column. If the files were moved, --path-prefix '*' goes by their names alone."
+        )
         raise ShardError(
             f"{listing.root} has no image to pack: no cell of {paths[0]}, such as {rows[0].file!r}, names one of its "
-            f"images, {on_disk}. Check the folder and --file-column."
+            f"images, {on_disk}. {fix}"
         )
-    return rows, labelling, list(dict.fromkeys(notes))
+    notes = list(dict.fromkeys(note for table in tables for note in table.notes))
+    return _Read(rows, tables[0].labelling, notes, any(table.has_split_column for table in tables))
+
+
+def _read_table(listing: Listing, path: Path, options: Options) -> _Read:
+    table = open_table(path)
+    header = _find_header(table, options)
+    labelling = None if header is None else Labelling.of(header.cells, options)
+    if header is None or labelling is None:
+        raise _no_header(table, options)
+    _refuse_keys_of_some_rows(path, header, options)
+    person_column = _column(path, header, "person", options.person_column) if options.reads_persons else ()
+    split_column = _column(path, header, "split", options.split_column)
+    further = [_column(path, header, "by", condition.column) for condition in options.by]
+    label_columns = [(name,) for name in labelling.columns]
+    columns = [_file_column(options), person_column, split_column, *further, *label_columns]
+    cells = []
+    for line, (file, person, split, *rest) in table.records(header, *columns):
+        if file:
+            its_split = None if not split_column else "" if is_unknown(split) else split_key(split)
+            values = tuple(rest)
+            cells.append(_Cells(line, file, person, its_split, values[: len(further)], values[len(further) :]))
+    labels = labelling.labels([its.labels for its in cells], path)
+    names = _find_images(listing, table, header, cells, options)
+    rows = []
+    for its, name, label in zip(cells, names, labels, strict=True):
+        try:
+            conditions = conditions_of(options.by, its.conditions) if options.by and name else ()
+        except ShardError as error:
+            raise table.fault(its.line, str(error)) from error
+        row = _Row(
+            table=table,
+            line=its.line,
+            file=its.file,
+            name=name,
+            label=None if conditions is None else label,
+            conditions=conditions or (),
+            person=person_key(its.person) if person_column else None,
+            split=its.split if split_column else split_of_folders((name or "").split("/")[:-1], label),
+        )
+        rows.append(row)
+    notes = labelling.notes([its.labels for its in cells])
+    likely = [cell.strip() for cell in header.cells if find_column([cell], _LIKELY_PERSONS) is not None]
+    if likely and options.reads_persons and not person_column:
+        notes.append(f"The column {likely[0]!r} seems to name persons. To protect them, give it with --person-column.")
+    return _Read(rows, labelling, notes, bool(split_column))
 
 
 def _find_images(
-    listing: Listing, path: Path, cells: list[str], splits: list[str | None], options: Options
+    listing: Listing, table: Table, header: Header, cells: Sequence[_Cells], options: Options
 ) -> list[str | None]:
     """A table within the source speaks first of the images in its own folder. A `metadata.*` speaks of no others."""
-    root, folder = listing.root.resolve(), path.parent.resolve()
-    if options.labels is None:
-        root, folder = listing.root, path.parent
-    scopes = [""]
-    if folder != root and folder.is_relative_to(root):
-        own = f"{folder.relative_to(root).as_posix()}/"
-        scopes = [own] if options.labels is None and path.stem.lower() == "metadata" else [own, ""]
-    attempts = []
-    for prefix in scopes:
-        names = [name.removeprefix(prefix) for name in listing.images if name.startswith(prefix)]
-        files = FileNames(names)
-        found = files.match(cells, splits, (root.absolute() / prefix).name)
-        if prefix == scopes[-1] and not any(at is not None for at in found):
-            found = files.match_bare(cells)
-        attempts.append([None if at is None else prefix + names[at] for at in found])
-        if all(attempts[-1]):
-            break
-    return min(attempts, key=lambda names: names.count(None))
+    own = _own_folder(listing, table.path)
+    is_metadata = options.labels is None and table.path.stem.lower() == "metadata"
+    if is_metadata:
+        names = [name.removeprefix(own) for name in listing.images if name.startswith(own)]
+        files = FileNames(names, (listing.root.absolute() / own).name)
+    else:
+        files = FileNames(listing.images, listing.root.absolute().name, near=own)
+    for line, file in table.swallowed(header, _file_column(options)):
+        if files.match([file], prefix=options.path_prefix) != [None]:
+            raise table.fault(line, f"the row of {file!r} lies within a quoted cell. Close the quote above it.")
+    hints = [its.split or split_named_in(table.path.stem) for its in cells]
+    found = files.match([its.file for its in cells], hints, options.path_prefix)
+    return [None if at is None else (own if is_metadata else "") + files.names[at] for at in found]
+
+
+def _own_folder(listing: Listing, table: Path) -> str:
+    """The folder within the source that a table lies in or, at the top, is named after. Empty if there is none."""
+    root = listing.root
+    folder = table.parent
+    if not folder.is_relative_to(root) or ".." in folder.parts:
+        root = root.resolve()
+        folder = folder.resolve()
+    if folder == root and table.stem.lower() != "metadata" and (folder / table.stem).is_dir():
+        folder /= table.stem
+    return f"{folder.relative_to(root).as_posix()}/" if folder != root and folder.is_relative_to(root) else ""
 
 
 def _file_column(options: Options) -> Column:
@@ -188,27 +254,48 @@ def _file_column(options: Options) -> Column:
 
 
 def _find_header(table: Table, options: Options) -> Header | None:
+    """The earliest line that will do, so that no row of data below it can pass for the header."""
     headers = (table.find_header(_file_column(options), *columns) for columns in Labelling.candidates(options))
-    return next(filter(None, headers), None)
+    return min(filter(None, headers), key=lambda header: header.line, default=None)
 
 
-def _optional_columns(table: Table, header: Header, options: Options) -> tuple[Column, Column]:
-    """The columns of persons and of splits. Each is empty if there is none."""
-    columns: list[Column] = []
-    for flag, given in (("person", options.person_column), ("split", options.split_column)):
-        is_wanted = flag == "split" or (options.persons is None and not options.no_persons)
-        if is_wanted and given is not None and not header.has((given,)):
-            names = excerpt([cell.strip() for cell in header.cells])
-            raise ShardError(f"{table.path} has no column {given!r}. Give --{flag}-column one of: {names}.")
-        columns.append((given or flag,) if is_wanted and header.has((given or flag,)) else ())
-    return columns[0], columns[1]
+def _has_labels(path: Path, options: Options, is_sought: bool = False) -> bool:
+    """`is_sought` says that no flag asked for a table, so that a single row's key must not make this one count."""
+    try:
+        header = _find_header(open_table(path), options)
+    except ShardError:
+        return False
+    if header and is_sought and not options.unlabelled and header.is_partial(_label_names(options)):
+        raise ShardError(
+            f"Only some rows of {path} have a label. To take the labels from it, give it with --labels. "
+            "To take them from the folders, move it away."
+        )
+    return header is not None
 
 
-def _likely_person(header: Header) -> str | None:
-    for cell in header.cells:
-        if find_column([cell], (*PERSON_COLUMNS, "patientid", "subject", "subject_id", "mrn")) is not None:
-            return cell.strip()
-    return None
+def _label_names(options: Options) -> Column:
+    return (options.task, *LABEL_COLUMNS) if options.task else LABEL_COLUMNS
+
+
+def _refuse_keys_of_some_rows(path: Path, header: Header, options: Options) -> None:
+    """In JSON, any row can bring in a column. It must not thereby change how the others are read."""
+    header.refuse_rival_keys(_file_column(options), "--file-column")
+    if options.label_column is None and not options.unlabelled:
+        header.refuse_rival_keys(_label_names(options), "--label-column")
+    if options.split_column is None and options.split != ALL_SPLITS and header.is_partial(("split",)):
+        raise ShardError(
+            f"Only some rows of {path} have a split. Declare which to pack: --split {ALL_SPLITS} takes them all, "
+            "and --split-column split leaves out the rows without one."
+        )
+
+
+def _column(path: Path, header: Header, kind: str, given: str | None) -> Column:
+    """The column that a flag names, or else that named `kind`. Empty if there is none."""
+    if given is not None and not header.has((given,)):
+        flag = "--by" if kind == "by" else f"--{kind}-column"
+        names = excerpt([cell.strip() for cell in header.cells])
+        raise ShardError(f"{path} has no column {given!r}. Give {flag} one of: {names}.")
+    return (given or kind,) if header.has((given or kind,)) else ()
 
 
 def _no_header(table: Table, options: Options) -> ShardError:

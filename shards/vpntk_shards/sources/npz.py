@@ -3,7 +3,7 @@
 import math
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import IO
 
 import numpy as np
 
+from ..classes import UNLABELLED
 from ..errors import ShardError
 from ..images import encode_png
 from ..limits import check_class_count, check_file_size, check_pixels
@@ -29,13 +30,14 @@ def splits(path: Path) -> set[str]:
 
 
 def read(path: Path, options: Options) -> Source:
-    options.refuse("an .npz file", "labels")
+    options.refuse("an .npz file", "labels", "by")
     options.refuse_columns("an .npz file")
-    prefixes = _prefixes(path)
+    prefixes = _prefixes(path, options.unlabelled)
     if not prefixes:
         raise ShardError(f"{path} is not in MedMNIST's layout. It needs the arrays train_images and train_labels.")
-    prefix = prefixes[options.chosen_split(prefixes, path) or "train"]
-    labels = _labels(path, prefix, options.task)
+    if (split := options.chosen_split(prefixes, path)) is None:
+        raise ShardError(f"An .npz file is packed a split at a time. Choose --split from: {', '.join(prefixes)}.")
+    prefix = prefixes[split]
     with _array(path, f"{prefix}_images") as (_, shape, dtype):
         if dtype != np.uint8 or len(shape) < 3 or shape[3:] not in ((), (1,), (3,)) or 0 in shape[1:]:
             raise ShardError(
@@ -43,19 +45,30 @@ def read(path: Path, options: Options) -> Source:
                 "Save volumes as slices."
             )
     check_pixels(f"Each image in {path}", shape[2], shape[1])
-    if shape[0] != len(labels):
-        raise ShardError(f"{path} has {shape[0]} {prefix} images but {len(labels)} labels. Give each image one label.")
-    # All splits get the same classes, even if one lacks the last.
-    class_count = 1 + max(int(_labels(path, other, options.task).max(initial=0)) for other in prefixes.values())
-    check_class_count(class_count)
-    classes = [f"not_{options.task}", options.task] if options.task else [str(n) for n in range(class_count)]
+    count = shape[0]
+    classes = [UNLABELLED]
+    labels = [0] * count
+    if not options.unlabelled:
+        labels = _labels(path, prefix, options.task).tolist()
+        classes = _classes(path, prefixes.values(), options.task)
+    if count != len(labels):
+        raise ShardError(f"{path} has {count} {prefix} images but {len(labels)} labels. Give each image one label.")
     return Source(
-        names=[f"{prefix}_{row}" for row in range(len(labels))],
-        labels=[classes[label] for label in labels.tolist()],
+        names=[f"{prefix}_{row}" for row in range(count)],
+        labels=[classes[label] for label in labels],
         images=partial(_images, path, prefix),
         classes=classes,
-        ids=[None] * len(labels),
+        ids=[None] * count,
     )
+
+
+def _classes(path: Path, prefixes: Iterable[str], task: str | None) -> list[str]:
+    """All splits get the same classes, even if one lacks the last."""
+    if task is not None:
+        return [f"not_{task}", task]
+    count = 1 + max(int(_labels(path, prefix, task).max(initial=0)) for prefix in prefixes)
+    check_class_count(count)
+    return [str(number) for number in range(count)]
 
 
 @contextmanager
@@ -69,12 +82,11 @@ def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
         raise ShardError(f"{path} is not a readable .npz file: {error}. Download or save it again.") from error
 
 
-def _prefixes(path: Path) -> dict[str, str]:
+def _prefixes(path: Path, unlabelled: bool = False) -> dict[str, str]:
     with _archive(path) as archive:
         members = set(archive.namelist())
-    return {
-        split: name for name, split in SPLIT_NAMES.items() if {f"{name}_images.npy", f"{name}_labels.npy"} <= members
-    }
+    arrays = ("images",) if unlabelled else ("images", "labels")
+    return {split: name for name, split in SPLIT_NAMES.items() if all(f"{name}_{its}.npy" in members for its in arrays)}
 
 
 @contextmanager

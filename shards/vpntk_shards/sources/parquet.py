@@ -1,54 +1,68 @@
 """Parquet files as Hugging Face writes them: a column of images, or of their paths, beside columns of labels."""
 
 import json
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
-from itertools import compress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..classes import excerpt
+from ..classes import UNLABELLED, conditions_of, excerpt
 from ..errors import ShardError
-from ..files import Listing, list_folder, read_image_file
+from ..files import Listing, list_folder, read_image_file, without_extension
 from ..matching import FileNames
 from ..names import in_order, split_key, split_named_in
 from ..persons import person_key
 from ..tables import find_column
 from ..tables.grids import cell_text
-from .base import Options, Source, split_note
-from .labelling import Labelling
-from .tasks import find_task, flag, is_named_task
+from .base import ALL_SPLITS, Options, Source, Split, split_note
+from .labelling import Labelling, Task, flag, is_named_task
 
-NO_SPLIT = ""
-# A file name that more rows share, such as `image.png`, names none of them.
-_MOST_NAMESAKES = 10
+# Names that tools give to every image. Such a row goes into a test split by its bytes.
+_NO_NAMES = ("image", "img", "file", "blob", "untitled", "none")
 
 
-def files_by_split(listing: Listing) -> dict[str, list[Path]]:
+class _Row(NamedTuple):
+    name: str
+    id: str | None
+    label: str | None
+    conditions: tuple[str, ...] | None
+    person: str | None
+    split: Split
+
+
+def files_by_split(listing: Listing) -> dict[Split, list[Path]]:
     """A folder's Parquet files that hold images, by the split that their path names."""
-    files: dict[str, list[Path]] = {}
+    files: dict[Split, list[Path]] = {}
     for name in listing.others:
         if name.lower().endswith(".parquet") and "/." not in f"/{name}":
             with _open(listing.root / name) as file:
                 if _image_column(file) is not None:
-                    files.setdefault(split_named_in(name) or NO_SPLIT, []).append(listing.root / name)
+                    files.setdefault(split_named_in(name), []).append(listing.root / name)
     return files
 
 
 def read_folder(listing: Listing, options: Options) -> Source:
-    root, files = listing.root, files_by_split(listing)
-    offered = set(files) - {NO_SPLIT}
+    root = listing.root
+    files = files_by_split(listing)
     # Hugging Face names any lone table `train`, even one with a column of splits.
     by_column = len(files) == 1 and _has_splits(next(iter(files.values()))[0], options)
-    split = next(iter(files)) if by_column else options.chosen_split(offered, root)
-    paths = files[split or NO_SPLIT]
-    if len(folders := sorted({path.parent for path in paths})) > 1:
-        raise ShardError(f"{folders[0]} and {folders[1]} may be two versions of the same images. Pack one of them.")
-    source = _read(paths, root, options, by_column)
-    source.skipped = [str(path.relative_to(root)) for path in files.get(NO_SPLIT, []) if split]
+    if by_column:
+        chosen = set(files)
+    elif None in files and len(files) > 1 and options.split is None:
+        raise ShardError(
+            f"{files[None][0]} is named for no split, and other files are. Declare which to pack: "
+            f"--split {ALL_SPLITS} takes them all, and --split train only that split."
+        )
+    else:
+        chosen = options.chosen_splits(files.keys(), root)
+    for split in chosen & files.keys():
+        if len(folders := sorted({path.parent for path in files[split]})) > 1:
+            raise ShardError(f"{folders[0]} and {folders[1]} may be two versions of the same images. Pack one of them.")
+    source = _read([path for split in files if split in chosen for path in files[split]], root, options, by_column)
+    if None not in chosen:
+        source.skipped = [str(path.relative_to(root)) for path in files.get(None, [])]
     return source
 
 
@@ -63,39 +77,46 @@ def _read(paths: list[Path], folder: Path, options: Options, by_column: bool) ->
     if options.labels is not None:
         options.refuse("Parquet with --labels", "label_column")
         options = replace(options, label_column=str(options.labels))
-    names: list[str] = []
-    ids: list[str | None] = []
-    labels: list[str | None] = []
-    persons: list[str] = []
+    rows: list[_Row] = []
     classes: list[str] = []
-    splits: list[str] = []
     for path in paths:
         with _open(path) as file:
-            own = _file_names(file, path, options)
-            ids += own
-            names += [name or f"{path.stem}_{row}" for row, name in enumerate(own)]
-            its_labels, its_classes = _labels(file, path, options)
-            labels += its_labels
+            labels, its_classes = _labels(file, path, options)
+            rows += _rows(file, path, labels, options, by_column)
             classes += its_classes
-            persons += _persons(file, path, options)
-            if by_column:
-                splits += map(split_key, _texts(file, _column(file, path, options.split_column or "split", "split")))
-    if persons and len(persons) != len(names):
+    if len({row.person is None for row in rows}) > 1:
         raise ShardError(f"Only some Parquet files in {paths[0].parent} have a column of persons. Add it to all.")
-    split = options.chosen_split(set(splits) - {""}, paths[0]) if by_column else None
-    inside = [its == split for its in splits] if split else [True] * len(names)
-    keep = [chosen and label is not None for chosen, label in zip(inside, labels, strict=True)]
-    kept, uses = [label or "" for label in compress(labels, keep)], Counter(ids)
+    splits = options.chosen_splits({row.split for row in rows}, paths[0]) if by_column else {None}
+    inside = [at for at, row in enumerate(rows) if row.split in splits]
+    places = [at for at in inside if rows[at].label is not None and rows[at].conditions is not None]
+    kept = [rows[at] for at in places]
+    names = [row.label or "" for row in kept]
     return Source(
-        names=list(compress(names, keep)),
-        labels=kept,
-        persons=list(compress(persons, keep)) or None,
-        images=partial(_images, paths, folder, options, list(compress(range(len(keep)), keep))),
-        classes=list(dict.fromkeys(classes + in_order(kept))),
-        ids=[name if name and uses[name] <= _MOST_NAMESAKES else None for name in compress(ids, keep)],
-        left_out=sum(inside) - len(kept),
-        notes=split_note(split, splits),
+        names=[row.name for row in kept],
+        labels=names,
+        conditions=[row.conditions or () for row in kept] if options.by else None,
+        persons=[row.person for row in kept if row.person] or None,
+        images=partial(_images, paths, folder, options, places),
+        classes=list(dict.fromkeys(classes + in_order(names))),
+        ids=[row.id for row in kept],
+        left_out=len(inside) - len(kept),
+        notes=split_note(splits, (row.split for row in rows)),
     )
+
+
+def _rows(file: Any, path: Path, labels: list[str | None], options: Options, by_column: bool) -> Iterator[_Row]:
+    further = [_texts(file, _column(file, path, condition.column, "--by")) for condition in options.by]
+    persons = _persons(file, path, options)
+    splits = _texts(file, _column(file, path, options.split_column or "split", "--split-column")) if by_column else []
+    for at, name in enumerate(_file_names(file, path, options)):
+        yield _Row(
+            name=name or f"{path.stem}_{at}",
+            id=name if name and without_extension(name).lower() not in _NO_NAMES else None,
+            label=labels[at],
+            conditions=conditions_of(options.by, [cells[at] for cells in further]),
+            person=persons[at] if persons else None,
+            split=split_key(splits[at]) if by_column else None,
+        )
 
 
 @contextmanager
@@ -122,10 +143,10 @@ def _image_column(file: Any, wanted: str | None = None) -> str | None:
     return columns[at] if at is not None else None if wanted else next(iter(columns), None)
 
 
-def _column(file: Any, path: Path, name: str, kind: str) -> str:
+def _column(file: Any, path: Path, name: str, flag: str) -> str:
     columns = file.schema_arrow.names
     if (at := find_column(columns, (name,))) is None:
-        raise ShardError(f"{path} has no column {name!r}. Give --{kind}-column one of: {excerpt(columns)}.")
+        raise ShardError(f"{path} has no column {name!r}. Give {flag} one of: {excerpt(columns)}.")
     return columns[at]
 
 
@@ -162,8 +183,11 @@ def _file_names(file: Any, path: Path, options: Options) -> list[str | None]:
 def _labels(file: Any, path: Path, options: Options) -> tuple[list[str | None], list[str]]:
     """Each row's class, or None, and the classes that the file or the options name."""
     columns = file.schema_arrow.names
+    if options.unlabelled:
+        return [UNLABELLED] * file.metadata.num_rows, [UNLABELLED]
     if options.task is not None and is_named_task(options.task) and options.label_column is None:
-        task = find_task(options.task, columns, path)
+        options.refuse(f"--task {options.task}", "negative")
+        task = Task.find(options.task, columns, path)
         flags = [[_flag(value, path, columns[at]) for value in _values(file, columns[at])] for at in task.columns]
         return [task.label(row) for row in zip(*flags, strict=True)], list(task.classes)
     if (labelling := Labelling.of(columns, options)) is None:
@@ -196,9 +220,10 @@ def _class_names(file: Any, column: str) -> list[str]:
 def _persons(file: Any, path: Path, options: Options) -> list[str]:
     name = str(options.persons or options.person_column or "person")
     is_required = options.persons is None and options.person_column is not None
-    if options.no_persons or not (is_required or find_column(file.schema_arrow.names, (name,)) is not None):
+    is_there = find_column(file.schema_arrow.names, (name,)) is not None
+    if options.no_persons or options.person_pattern or not (is_required or is_there):
         return []
-    column = _column(file, path, name, "person")
+    column = _column(file, path, name, "--person-column")
     persons = [person_key(cell_text(value)) for value in _values(file, column)]
     if "" in persons:
         raise ShardError(f"Row {persons.index('')} of {path} has no {column}. Fill it in, or drop the row.")
@@ -217,7 +242,8 @@ def _images(paths: list[Path], folder: Path, options: Options, kept: list[int], 
         found = listing()
         with _open(path) as file:
             cells = [name or "" for name in _file_names(file, path, options)]
-        positions = FileNames(found.images).match(cells, [split_named_in(path.stem)] * len(cells), found.root.name)
+        splits = [split_named_in(path.stem)] * len(cells)
+        positions = FileNames(found.images, found.root.name).match(cells, splits, options.path_prefix)
         return [None if at is None else found.root / found.images[at] for at in positions]
 
     for path, row, cell in _cells(paths, options, [kept[row] for row in rows]):

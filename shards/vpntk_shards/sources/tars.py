@@ -7,6 +7,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
+from ..classes import UNLABELLED, conditions_of
 from ..errors import ShardError
 from ..files import Listing, has_image_extension, is_hidden
 from ..manifest import MANIFEST
@@ -21,6 +22,7 @@ class _Row(NamedTuple):
     tar: str
     key: str
     label: str
+    conditions: tuple[str, ...]
     person: str
 
 
@@ -68,6 +70,7 @@ def read(root: Path, names: Sequence[str], options: Options) -> Source:
     return Source(
         names=[f"{row.tar}/{row.key}" for row in rows],
         labels=labels,
+        conditions=[row.conditions for row in rows] if options.by else None,
         persons=[row.person for row in rows] if _person_field(options) else None,
         images=partial(_images, root, [row.tar for row in rows], [row.key for row in rows]),
         classes=in_order(labels),
@@ -98,8 +101,11 @@ def _list(root: Path, options: Options, name: str) -> list[_Row]:
             continue
         if key in rows:
             raise repeated_key(repr(key), where)
-        label = label_of(key, files, options.label_column, where)
-        rows[key] = _Row(name, key, label, person_of(key, files, options, where) if label else "")
+        label = UNLABELLED if options.unlabelled else label_of(key, files, options.label_column, where)
+        conditions = conditions_of(options.by, [field_of(key, files, by.column, "--by", where) for by in options.by])
+        if conditions is None:
+            label = ""
+        rows[key] = _Row(name, key, label, conditions or (), person_of(key, files, options, where) if label else "")
     return list(rows.values())
 
 

@@ -10,13 +10,14 @@ from .text import SEPARATORS, TextTable
 
 __all__ = ["SEPARATORS", "Column", "Header", "Table", "TextTable", "column_key", "find_column", "open_table"]
 
-FILE_COLUMNS = ("file", "filename", "file_name", "path", "image", "image_id", "key")
-LABEL_COLUMNS = ("label", "class", "labels")
+FILE_COLUMNS = ("file", "filename", "file_name", "path", "image", "image_id", "key", "data.image")
+LABEL_COLUMNS = ("label", "class", "labels", "annotations.result.value.choices")
 PERSON_COLUMNS = ("person", "person_id", "identity", "celeb_id", "patient", "patient_id")
 
 _READERS = {
     ".xlsx": grids.xlsx,
     ".xlsm": grids.xlsx,
+    ".json": grids.whole_json,
     ".jsonl": grids.jsonl,
     ".ndjson": grids.jsonl,
     ".parquet": grids.parquet,
@@ -24,7 +25,9 @@ _READERS = {
 
 
 def open_table(path: Path) -> Table:
-    """A spreadsheet, JSON Lines or Parquet by its extension, and any other file as separated text."""
+    """A spreadsheet, JSON, JSON Lines or Parquet by its extension, and any other file as separated text."""
+    if path.is_dir() or path.suffix.lower() in (".xml", ".yaml", ".yml"):
+        raise ShardError(f"{path} is not a table. Write a CSV with the columns file and label from it, and give that.")
     reader = _READERS.get(path.suffix.lower())
     if reader is None:
         return TextTable(path)

@@ -36,9 +36,23 @@ class Header:
     cells: list[str]
     sheet: str = ""
     separator: str = ","
+    # The keys that only some of JSON's rows have.
+    partial: frozenset[str] = frozenset()
 
     def has(self, *columns: Column) -> bool:
         return all(find_column(self.cells, names) is not None for names in columns)
+
+    def is_partial(self, names: Column) -> bool:
+        at = find_column(self.cells, names)
+        return at is not None and self.cells[at] in self.partial
+
+    def refuse_rival_keys(self, names: Column, flag: str) -> None:
+        """A key that some rows have must not win over the one that the others use."""
+        present = list(dict.fromkeys(column_key(name) for name in names if self.has((name,))))
+        if len(present) > 1 and self.is_partial(names):
+            raise ShardError(
+                f"Some rows have {present[0]!r}, and some {present[1]!r}. Name the one to read with {flag}."
+            )
 
 
 class Table(ABC):
@@ -78,6 +92,10 @@ class Table(ABC):
         for line, cells in self.below(header):
             if cells != names:
                 yield line, [cells[at] if at is not None and at < len(cells) else "" for at in positions]
+
+    def swallowed(self, header: Header, column: Column) -> Iterator[tuple[int, str]]:
+        """The lines within a quoted cell that look like rows of their own, each with its cell in this column."""
+        return iter(())
 
     def fault(self, line: int, message: str) -> ShardError:
         return ShardError(f"{self.path}, line {line}: {message}")

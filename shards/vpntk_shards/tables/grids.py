@@ -1,18 +1,23 @@
-"""Tables whose cells have types: xlsx, JSON Lines and Parquet. Each cell becomes the text that CSV would hold."""
+"""Tables whose cells have types: xlsx, JSON and Parquet. Each cell becomes the text that CSV would hold."""
 
 import json
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ..errors import ShardError
 from ..limits import MAX_FILE_BYTES, check_file_size
 from ..names import composed
 from .base import HEADER_LINES, Header, Row, Table, trimmed
 from .text import read_lines
+
+# Where a JSON object keeps its rows, if it is not itself a mapping from files to labels.
+_CONTAINERS = ("labels", "annotations", "samples", "items", "data", "images")
 
 
 @dataclass
@@ -21,9 +26,11 @@ class Grid(Table):
     sheets: dict[str, list[Row]]
     # How many rows may be the header. Formats with named fields have exactly one.
     head_rows: int = 1
+    partial: frozenset[str] = frozenset()
 
     def heads(self) -> Iterator[Header]:
-        return (Header(*row, sheet) for sheet, rows in self.sheets.items() for row in rows[: self.head_rows])
+        for sheet, rows in self.sheets.items():
+            yield from (Header(*row, sheet, partial=self.partial) for row in rows[: self.head_rows])
 
     def below(self, header: Header) -> Iterator[Row]:
         return (row for row in self.sheets[header.sheet] if row[0] > header.line and row[1])
@@ -68,9 +75,58 @@ def jsonl(path: Path) -> Grid:
                 raise ShardError(
                     f"{path}, line {line}: this is not one JSON object. Write one on each line."
                 ) from error
-    keys = list(dict.fromkeys(key for _, record in records for key in record))
-    rows = [(line, [cell_text(record.get(key)) for key in keys]) for line, record in records]
-    return Grid(path, {"": [(0, keys), *rows]})
+    return _of_records(path, records)
+
+
+def whole_json(path: Path) -> Grid:
+    """A list of records or of pairs, a mapping from files to labels, or COCO. A row's number is its "line"."""
+    content = json.loads("".join(read_lines(path)))
+    if isinstance(content, dict) and {"images", "annotations", "categories"} <= content.keys():
+        content = list(_coco(content))
+    if isinstance(content, dict):
+        content = next((content[key] for key in _CONTAINERS if isinstance(content.get(key), list | dict)), content)
+    items = content.items() if isinstance(content, dict) else content
+    return _of_records(path, enumerate(map(_record, items), 1))
+
+
+def _record(item: Any) -> dict[str, Any]:
+    if isinstance(item, dict):
+        return item
+    file, value = item
+    return {"file": file, **value} if isinstance(value, dict) else {"file": file, "label": value}
+
+
+def _coco(content: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Each image, with the categories of its annotations as a list of findings."""
+    categories = {category["id"]: category["name"] for category in content["categories"]}
+    found: dict[object, dict[str, None]] = {}
+    for annotation in content["annotations"]:
+        found.setdefault(annotation["image_id"], {})[categories[annotation["category_id"]]] = None
+    return ({**image, "label": list(found.get(image["id"], ()))} for image in content["images"])
+
+
+def _of_records(path: Path, records: Iterable[tuple[int, dict[str, Any]]]) -> Grid:
+    flat = [(line, _flattened(record)) for line, record in records]
+    uses = Counter(key for _, record in flat for key in record)
+    rows = [(line, [cell_text(record.get(key)) for key in uses]) for line, record in flat]
+    partial = frozenset(key for key, count in uses.items() if count < len(flat))
+    return Grid(path, {"": [(0, list(uses)), *rows]}, partial=partial)
+
+
+def _flattened(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """A field within a field is the column `outer.inner`. A list of objects gives a list for each of their fields."""
+    flat: dict[str, Any] = {}
+    for key, value in record.items():
+        if isinstance(value, dict) and "path" not in value:
+            flat |= _flattened(value, f"{prefix}{key}.")
+        elif isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+            for item in value:
+                for name, inner in _flattened(item, f"{prefix}{key}.").items():
+                    listed = flat.setdefault(name, [])
+                    listed += [part for part in (inner if isinstance(inner, list) else [inner]) if part not in listed]
+        else:
+            flat[prefix + key] = value
+    return flat
 
 
 def parquet(path: Path) -> Grid:

@@ -10,7 +10,7 @@ from pathlib import Path
 from ..errors import ShardError
 from ..limits import check_file_size
 from ..names import composed
-from .base import HEADER_LINES, Header, Row, Table, trimmed
+from .base import HEADER_LINES, Column, Header, Row, Table, find_column, trimmed
 
 SEPARATORS = ",;\t|"
 
@@ -28,7 +28,14 @@ def read_lines(path: Path) -> list[str]:
     text = min(readings, key=lambda reading: "utf_8" not in reading.could_be_from_charset, default=None)
     if text is None or data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1")):
         raise ShardError(f"{path} is not a text table. Save it as CSV in UTF-8, or as .xlsx, .jsonl or .parquet.")
+    # One row in another encoding would change how the letters of all others are read.
+    if text.encoding == "cp1252" and any(_is_utf_8(line) for line in data.splitlines() if not line.isascii()):
+        raise ShardError(f"{path} has some lines in UTF-8 and others in another encoding. Save all of it as UTF-8.")
     return list(io.StringIO(composed(str(text)), newline=None))
+
+
+def _is_utf_8(line: bytes) -> bool:
+    return line.decode(errors="ignore").encode() == line
 
 
 class TextTable(Table):
@@ -50,6 +57,16 @@ class TextTable(Table):
             if len(cells) > width:
                 raise self.fault(line, f"{len(cells)} cells under {width} columns. Quote cells that hold a separator.")
             yield line, cells
+
+    def swallowed(self, header: Header, column: Column) -> Iterator[tuple[int, str]]:
+        at = find_column(header.cells, column) or 0
+        if not any('"' in line for line in self.lines):
+            return
+        for last, cells in self._rows(header.line, header.separator):
+            for line in range(last - sum(cell.count("\n") for cell in cells), last):
+                inner = self.lines[line].split(header.separator)
+                if len(inner) > max(at, 1) and (cell := inner[at].strip()) not in cells:
+                    yield line + 1, cell
 
     def rows(self, start: int, like: int, separators: str = SEPARATORS) -> Iterator[Row]:
         """Line numbers and stripped cells from index `start` on, separated as line `like` is. Skips empty rows."""

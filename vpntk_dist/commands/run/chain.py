@@ -18,6 +18,7 @@ from vpntk_dist.commands.sample import sample
 from vpntk_dist.commands.steps import Steps
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.storage import Json, write_json
+from vpntk_dist.engine.presets import load_preset
 from vpntk_dist.evaluation.judges import class_indices
 from vpntk_dist.privacy.custody import checked_guarantee
 from vpntk_dist.privacy.ledger_search import find_ledger
@@ -131,7 +132,8 @@ class Chain:
         place = self.place(made)
         state = self.ranks.main(lambda: self.inputs.state(images, options))
         named = {"source": absolute(images), **options.decisive(), STATE: state}
-        self.step(made, named, lambda: _pack(self.ranks, images, place, **options.keywords(), **more))
+        size = self.steps.embed.size or load_preset(self.steps.embed.preset).size
+        self.step(made, named, lambda: _pack(self.ranks, images, place, **options.keywords(), size=size, **more))
         return place
 
 

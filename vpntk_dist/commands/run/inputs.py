@@ -7,7 +7,7 @@ from pathlib import Path
 from vpntk_dist.commands.pack_settings import PackOptions
 from vpntk_dist.commands.steps import Steps
 from vpntk_dist.common.errors import UserError
-from vpntk_shards import is_celeba, open_shards, options_for_test, source_state
+from vpntk_shards import declares_classes, is_celeba, open_shards, options_for_test, source_state
 
 logger = logging.getLogger("vpntk")
 
@@ -33,9 +33,14 @@ class Inputs:
             for name, setting in packing.settings().items():
                 if name != "ledger" and getattr(packing, name) != setting.default:
                     raise UserError(f"{source} is already packed, so {setting.flag} has no effect. Leave it out.")
-        elif not (packing.classes or packing.task or steps.embed.classes_are_public or is_celeba(source)):
+        elif not (
+            declares_classes(packing.keywords())
+            or steps.embed.classes_are_public
+            or (is_celeba(source) and packing.task is None)  # `pack` asks for the task.
+        ):
+            values = " and the values of each --by, as in --by site=A,B" if packing.by else ""
             raise UserError(
-                "A release publishes the class names. Declare them with --classes, "
+                f"A release publishes the class names. Declare them with --classes{values}, "
                 "or confirm those in the data with --classes-are-public."
             )
 
