@@ -14,6 +14,8 @@ from .manifest import Manifest
 _COLOUR_SHARE = 0.01
 # Between these shares, pictures of a few levels are likely masks among scans, and not what the set is made of.
 _MASK_SHARES = (0.1, 0.75)
+# So few images are a trial, for which one class will do.
+_TRIAL_IMAGES = 3
 _RANGE_ADVICE = (
     "Pack them with the scanner's or sensor's range, such as --range 0,4095 for 12 bits, or --range=-1000,1000 for "
     "CT. Take it from a manual, not from the private images."
@@ -135,7 +137,7 @@ class Findings:
         if (copies := manifest.most_copies or 0) > 1:
             fix = "Copies should have one person." if manifest.persons else "--copies-as-one packs each picture once."
             yield f"One picture occurs {copies} times, so per image it is protected only as a group of {copies}. {fix}"
-        if len(manifest.classes) == 1 and not manifest.classes_declared:
+        if len(manifest.classes) == 1 and not manifest.classes_declared and self.count > _TRIAL_IMAGES:
             yield f"All images have the one class {manifest.classes[0]!r}. If that is meant, --unlabelled says so."
 
     @property

@@ -4,6 +4,7 @@ Given the classes, an image's class and split follow from its own path. Where th
 names are guessed from the whole folder, and a release publishes those.
 """
 
+import os
 import shlex
 from collections.abc import Collection, Iterable, Sequence
 from functools import partial
@@ -190,9 +191,12 @@ def _doubts(root: Path, classes: Sequence[str], places: dict[Folders, _Place]) -
             )
         if is_like_split:
             notes.append(f"The folder {folders[-1]!r} is taken for a class. If it is a split, pack that folder alone.")
-        if len(classes) == 1 and len(subfolders) > 1:
-            notes.append(
-                f"There is only one class, {classes[0]!r}. If the folders within it are the classes "
-                f"({', '.join(sorted(subfolders)[:10])}), name them with --classes, or pack {root.joinpath(*folders)}."
-            )
+    if len(classes) == 1 and len(places) > 1:
+        common = os.path.commonpath(["/".join(path) for path in places])
+        depth = len(Path(common).parts)
+        inner = sorted({path[depth] for path in places if len(path) > depth})
+        notes.append(
+            f"There is only one class, {classes[0]!r}. If the folders within it are the classes "
+            f"({', '.join(inner[:10])}), name them with --classes, or pack {root / common}."
+        )
     return notes
