@@ -22,6 +22,8 @@ from vpntk_dist.engine.prompts import Context, load_prompt, start_prompt
 from vpntk_dist.engine.training import Trainer
 from vpntk_dist.release.release import Release
 
+IMAGES = 12
+
 
 class Seen(Exception):
     """Carries the first micro-batch's gradient out of the step."""
@@ -43,8 +45,9 @@ def gradient(release: Release, precision: str) -> Tensor:
         return feature_map.extractor(images, names)
 
     feature_map.extract = extract
+    engine = DdpEngine(prompt, context.settings, ranks)
     try:
-        Trainer(prompt, prompt.objective(context), DdpEngine(prompt, context.settings, ranks), context, 12).step(0)
+        Trainer(prompt, prompt.objective(context), engine, context, IMAGES).step(0)
     except Seen as seen:
         return seen.args[0].flatten().double()
     sys.exit("No gradient passes through the extractor in this release's fit.")

@@ -14,7 +14,7 @@ import vpntk_dist as vpntk
 from vpntk_dist.methods.images import steered
 from vpntk_dist.privacy.register import public_data
 
-#: Changes to the prompt's design.
+#: Changes to the prompt's `Steering`.
 VARIANTS: dict[str, dict[str, float]] = {
     "defaults": {},
     "no classifier": {"reach": 0},
@@ -28,7 +28,7 @@ VARIANTS: dict[str, dict[str, float]] = {
 def scores(folder: Path, variant: str, count: int, fidelity: int) -> dict[str, object]:
     model = folder / variant / "model"
     synthetic = folder / variant / "synthetic"
-    with patch.object(steered, "DESIGN", replace(steered.DESIGN, **VARIANTS[variant])):
+    with patch.object(steered, "STEERING", replace(steered.STEERING, **VARIANTS[variant])):
         vpntk.fit(folder / "release", model)
     vpntk.sample(model, synthetic, count=count)
     result = vpntk.evaluate(synthetic, test=folder / "validation", fidelity=fidelity)

@@ -150,3 +150,9 @@ def test_an_option_that_is_newer_than_a_folder_had_its_default_there(tmp_path):
     assert not folder.is_due("synthetic", {"count": 5, "format": "shards"})
     with pytest.raises(UserError, match="another --format"):
         folder.is_due("synthetic", {"count": 5, "format": "folders"})
+
+
+def test_under_torchrun_rank_0_compares_alone(run, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr("vpntk_dist.common.ranks._start_group", lambda: pytest.fail("It waited for another rank."))
+    assert list(run("dp-merf").methods) == ["dp-merf"]

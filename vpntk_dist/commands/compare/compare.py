@@ -13,7 +13,7 @@ from vpntk_dist.commands.run.chain import Chain
 from vpntk_dist.commands.run.inputs import Inputs
 from vpntk_dist.commands.run.output_folder import claimed
 from vpntk_dist.common.errors import UserError, require_choice
-from vpntk_dist.common.ranks import Ranks
+from vpntk_dist.common.ranks import Ranks, apart
 from vpntk_dist.common.registry import PRESETS, RIVALS
 from vpntk_dist.common.storage import Json, read_json, write_json
 from vpntk_dist.engine import presets
@@ -46,7 +46,8 @@ def compare(settings: CompareSettings) -> CompareResult:
     chains = [_chain(settings, name) for name in settings.methods]
     for chain in chains:
         chain.check()
-    with claimed(out, RECORD, KIND, EMPTY, chains[0].ranks):
+    # Under torchrun only rank 0 is here, so the steps must not wait for the others.
+    with apart(), claimed(out, RECORD, KIND, EMPTY, chains[0].ranks):
         return _compare(settings, chains[0])
 
 
