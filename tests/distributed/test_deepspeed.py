@@ -47,6 +47,16 @@ def test_a_checkpoint_moves_between_engines_and_rank_counts(first, then, release
     assert (weights_of(tmp_path / "moved") - weights_of(tmp_path / "unbroken")).abs().mean() < 1e-6
 
 
+def test_either_engine_goes_on_from_a_model_without_its_optimiser(release_of, tmp_path):
+    fit(release_of("pearl"), tmp_path / "short", steps=1, batch_size=24, lr=1e-3)
+    (tmp_path / "short/training.safetensors").unlink()
+    longer = {
+        tmp_path / name: {"steps": 3, "resume": tmp_path / "short", "engine": name} for name in ("ddp", "deepspeed")
+    }
+    assert on_ranks(1, fits, release_of("pearl"), longer) == [0]
+    assert (weights_of(tmp_path / "ddp") - weights_of(tmp_path / "deepspeed")).abs().mean() < 1e-6
+
+
 @pytest.mark.parametrize(
     ("config", "message"),
     [

@@ -31,11 +31,14 @@ def test_prompts_trained_with_sgd_agree_on_one_and_two_ranks(preset, lr, release
         assert (weights_of(out) - one).norm() < 1e-3 * (one - start).norm()
 
 
-def test_samples_do_not_depend_on_the_ranks(release_of, tmp_path):
-    fit(release_of("images"), tmp_path / "model", steps=0)
+@pytest.mark.parametrize(
+    ("preset", "count", "file"), [("images", 200, "shard-000000.tar"), ("paper", 9000, "features.safetensors")]
+)
+def test_samples_do_not_depend_on_the_ranks(preset, count, file, release_of, tmp_path):
+    fit(release_of(preset), tmp_path / "model", steps=0, bank=8)
     for ranks in (1, 2):
-        assert not any(on_ranks(ranks, sample, tmp_path / "model", tmp_path / str(ranks), count=1100))
-    assert (tmp_path / "1/shard-000000.tar").read_bytes() == (tmp_path / "2/shard-000000.tar").read_bytes()
+        assert not any(on_ranks(ranks, sample, tmp_path / "model", tmp_path / str(ranks), count=count))
+    assert (tmp_path / "1" / file).read_bytes() == (tmp_path / "2" / file).read_bytes()
 
 
 @pytest.mark.parametrize("difference", [("--epsilon", 2), ("--seed", 1), ("--epsilon", -1)])

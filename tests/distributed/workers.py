@@ -55,6 +55,7 @@ def on_ranks(size, work, /, *arguments, **options):
 
 def _rank(rank, size, port, homes, work, arguments, options):
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    place["LOCAL_WORLD_SIZE"] = size
     os.environ.update({name: str(value) for name, value in place.items()}, CUDA_VISIBLE_DEVICES="", **homes)
     multiprocessing.set_start_method("fork", force=True)  # As under torchrun, for the decoding workers.
     private_pass.SAVE_SECONDS = 0

@@ -41,13 +41,13 @@ def test_long_work_gets_one_early_estimate(seconds, after, estimate, clock, capl
 
 
 def test_a_pipe_gets_a_line_every_few_seconds(clock, caplog):
-    with Progress("fit", 12, "step", even=False, images=128) as progress:
+    with Progress("fit", 12, "step", images=128) as progress:
         for step in range(1, 13):
             clock.now += 1
             progress.update(loss=torch.tensor(1 / step))
-    assert [re.sub(r"memory [\d.]+ GiB.*", "memory", line) for line in caplog.messages] == [
-        "fit: step 5 of 12, loss 0.2, 128 images/s, memory",
-        "fit: step 10 of 12, loss 0.1, 128 images/s, memory",
+    assert [re.sub(r"memory .* GiB", "memory", line) for line in caplog.messages if "will take" not in line] == [
+        "fit: step 5 of 12, loss 0.2, 128 images/s, memory, 7 s left",
+        "fit: step 10 of 12, loss 0.1, 128 images/s, memory, 2 s left",
     ]
 
 

@@ -109,6 +109,7 @@ class Progress:
         self._has_bar = shown and sys.stderr.isatty() and logger.level < logging.ERROR
         self._bar = tqdm(desc=name, total=total, unit=unit, initial=initial, leave=False, disable=not self._has_bar)
         self._is_warm = False
+        self._is_even = even
         self._needs_estimate = even
         #: When each kind of report was last made, and how much was done by then.
         self._last = dict.fromkeys(("estimate", "line", "point", "grid"), (time.monotonic(), self.done))
@@ -167,6 +168,8 @@ class Progress:
             self._bar.set_postfix_str(", ".join(parts))
         else:
             place = f"{self.unit} {int(self.done):,} of {self.total:,}"
+            if self._is_even and self.done < self.total:
+                parts.append(f"{_duration((self.total - self.done) / rate)} left")
             logger.info("%s: %s", self.name, ", ".join([place, *parts]))
 
     def _plot(self, monitor: Monitor, samples: Tensor | None, figures: dict[str, float | Tensor], now: bool) -> None:
@@ -178,6 +181,17 @@ class Progress:
                 monitor.record(f"{self.name}/{name}", step, float(value))
         if samples is not None and self._rate_if_due("grid", 0 if now else GRID_SECONDS):
             monitor.show(f"{self.name}/samples", step, samples)
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Silence for work on made-up data, where progress and warnings about the data would mislead."""
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def _duration(seconds: float) -> str:

@@ -25,6 +25,7 @@ from torch import Tensor
 
 from vpntk_dist.common import seeds
 from vpntk_dist.common.locks import holding
+from vpntk_dist.common.machine import local_ranks
 from vpntk_dist.common.monitor import Progress, phase
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.storage import require_new, sync, write_bytes
@@ -251,7 +252,8 @@ class _Writing:
         blocks = {block for shard in shards for block in self.sampler.blocks(self._rows(shard))}
         self._draw(sorted(blocks - self.saved), progress)
         self.saved |= blocks
-        self._on_disk(self._write, shards, self.form.has_one_writer)
+        spans_nodes = self.ranks.size > local_ranks()
+        self._on_disk(self._write, shards, one_writer=self.form.has_one_writer and spans_nodes)
         self.written.update(shards)
         spent = [block for block in blocks if self.written.issuperset(_spanned(self.sampler.rows(block), SHARD_ROWS))]
         self._on_disk(self.draft.drop_block, sorted(spent))

@@ -14,7 +14,7 @@ from PIL import Image
 
 from vpntk_dist.commands.embed import embed
 from vpntk_dist.commands.embed_settings import EmbedOptions
-from vpntk_dist.common.quiet import quiet
+from vpntk_dist.common.monitor import quiet
 from vpntk_dist.privacy import noise
 from vpntk_dist.privacy.ledger import Ledger
 from vpntk_dist.release.release import Release

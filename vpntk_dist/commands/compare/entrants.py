@@ -20,7 +20,7 @@ from vpntk_dist.commands.run.chain import RELEASE, SYNTHETIC, Chain
 from vpntk_dist.common import seeds
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.locks import holding
-from vpntk_dist.common.quiet import quiet
+from vpntk_dist.common.monitor import quiet
 from vpntk_dist.common.registry import RIVALS
 from vpntk_dist.common.storage import Json, new_folder, read_json, write_json
 from vpntk_dist.common.tensors import Tensors, read_tensors, write_tensors

@@ -13,7 +13,7 @@ from vpntk_dist.commands.fit import check_fit, fit
 from vpntk_dist.commands.sample import check_sample, least_effort, sample
 from vpntk_dist.commands.steps import Steps
 from vpntk_dist.common.errors import UserError
-from vpntk_dist.common.quiet import quiet
+from vpntk_dist.common.monitor import quiet
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.storage import require_writable
 from vpntk_dist.engine.compute import Compute
