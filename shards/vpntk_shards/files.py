@@ -1,6 +1,7 @@
 """Finding the images in a folder, and telling them from stray files."""
 
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +16,13 @@ DICOM_EXTENSIONS = frozenset({"dcm", "dicom", "dic", "ima"})
 TABLE_EXTENSIONS = (".csv", ".tsv", ".jsonl", ".xlsx", ".parquet", ".json")
 # `pack` writes this beside its shards. It shows many people, and must never be taken for one image.
 CONTACT_SHEET = "contact-sheet.png"
+# `sample --format folders` writes this.
+_SYNTHETIC_FOLDERS = "folders.json"
 _SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found")
+_DICOM_PREAMBLE = 128
+_DICOM_MARK = b"DICM"
+# Group 2 or 8, and an element below 256.
+_DICOM_FIRST_TAG = re.compile(rb"[\x02\x08]\0.\0", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -28,10 +35,10 @@ class Listing:
 
     def tables(self) -> list[str]:
         """The files that may be tables, the nearest to the top first."""
+        if _SYNTHETIC_FOLDERS in self.others:  # Its table only repeats the folders' names, for other tools.
+            return []
         names = (name for name in self.others if name.lower().endswith(TABLE_EXTENSIONS))
-        tables = [
-            name for name in names if not is_hidden(name.rpartition("/")[2]) and not name.endswith("manifest.json")
-        ]
+        tables = [name for name in names if not is_hidden(Path(name).name) and Path(name).name != "manifest.json"]
         return sorted(tables, key=lambda name: name.count("/"))
 
 
@@ -52,7 +59,7 @@ def without_extension(name: str) -> str:
 
 def is_dicom(start: bytes) -> bool:
     """By the mark after the preamble or, in an old file without one, by the first tag."""
-    return start[128:132] == b"DICM" or (start[:2] in (b"\x02\0", b"\x08\0") and start[3:4] == b"\0")
+    return start.startswith(_DICOM_MARK, _DICOM_PREAMBLE) or _DICOM_FIRST_TAG.match(start) is not None
 
 
 def list_folder(root: Path) -> Listing:
@@ -98,7 +105,7 @@ def _is_image(entry: os.DirEntry[str]) -> bool:
         return False
     try:
         with Path(entry).open("rb") as file:
-            return is_dicom(file.read(132))
+            return is_dicom(file.read(_DICOM_PREAMBLE + len(_DICOM_MARK)))
     except OSError:
         return False
 

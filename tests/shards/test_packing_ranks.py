@@ -156,7 +156,7 @@ def test_work_on_another_source_is_not_taken_up(tmp_path, change):
     if change == "image":
         (source / "a/0.png").write_bytes(png(99))
     if change == "label":
-        (source / "a/0.png").rename(source / "b/0.png")
+        (source / "a/18.png").rename(source / "b/18.png")
     assert pack_into(tmp_path / "killed", source, **options) == pack_into(tmp_path / "whole", source, **options)
     assert files(tmp_path / "killed") == files(tmp_path / "whole")
 

@@ -50,7 +50,7 @@ def opened(location: str | Path, split: str | None = None, reading: Reading | No
         return
     with tempfile.TemporaryDirectory() as scratch:
         split = split if splits(folder) else None
-        pack(folder, Path(scratch) / "shards", split=split, **(reading or Reading()).as_json())
+        pack(folder, Path(scratch) / "shards", split=split, allow_flat=True, **(reading or Reading()).as_json())
         yield open_shards(Path(scratch) / "shards")
 
 
