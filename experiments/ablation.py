@@ -14,7 +14,7 @@ import vpntk_dist as vpntk
 from vpntk_dist.methods.images import steered
 from vpntk_dist.privacy.register import public_data
 
-#: Changes to the prompt's `Steering`.
+#: Changes to the prompt's steering.
 VARIANTS: dict[str, dict[str, float]] = {
     "defaults": {},
     "no classifier": {"reach": 0},

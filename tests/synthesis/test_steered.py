@@ -49,7 +49,7 @@ def draw(prompt, count=256):
     return prompt(labels, torch.randn(count, prompt.noise_dim, generator=torch.Generator().manual_seed(0))), labels
 
 
-def test_the_teacher_moves_samples_to_their_own_side(folder):
+def test_the_classifier_moves_samples_to_their_own_side(folder):
     prompt = Model.load(folder / "model").prompt
     own = prompt.sites[0]  # With one Gaussian for both classes, only the classifier knows them.
     for tensor in (own.means, own.offsets, own.roots, own.spread):
@@ -61,7 +61,7 @@ def test_the_teacher_moves_samples_to_their_own_side(folder):
         return slant[labels == 1].mean() - slant[labels == 0].mean()
 
     guided = upright_by()
-    prompt.design = replace(prompt.design, reach=0)
+    prompt.steering = replace(prompt.steering, reach=0)
     assert guided > upright_by() + 0.15
 
 

@@ -14,8 +14,12 @@ from vpntk_dist.engine.views import unit
 from vpntk_dist.generators.drawing import blend, feature_bank
 from vpntk_dist.methods.classifier.model import Classifier
 from vpntk_dist.methods.classifier.rounds import has_classifier
+from vpntk_dist.methods.features.rounds import CENTRE, MEAN, OUTER
 from vpntk_dist.release.release import Release
 from vpntk_kernels import outer_sums, unpack_outer
+
+#: What `blend` takes to make a row from a bank: two choices and an angle.
+_BLEND_NOISE = 3
 
 
 class Gaussian(FeaturePrompt):
@@ -28,8 +32,9 @@ class Gaussian(FeaturePrompt):
 
     def __init__(self, config: Json) -> None:
         super().__init__(config)
-        classes, width = config["classes"], config["width"]
-        self.noise_dim = 3 if config["bank"] else width
+        classes = config["classes"]
+        width = config["width"]
+        self.noise_dim = _BLEND_NOISE if config["bank"] else width
         self.shift = nn.Parameter(torch.zeros(classes, width))
         self.log_scale = nn.Parameter(torch.zeros(classes, width))
         self.register_buffer("mean", torch.zeros(classes, width))
@@ -40,17 +45,19 @@ class Gaussian(FeaturePrompt):
     @classmethod
     def start(cls, context: Context) -> Self:
         release = context.release
-        require_views(release, "gaussian", "centre", "mean", "outer")
+        require_views(release, "gaussian", CENTRE, MEAN, OUTER)
         proportions = release.proportions()
-        means = shrink_classes(*release.mean("mean"), proportions)
-        second, noise = release.mean("outer")
-        covariance = clean_covariance(unpack_outer(second[0]) - means.T * proportions @ means, float(noise))
+        means = shrink_classes(*release.mean(MEAN), proportions)
+        second, noise = release.mean(OUTER)
+        between_classes = means.T * proportions @ means
+        covariance = clean_covariance(unpack_outer(second[0]) - between_classes, float(noise))
         if has_classifier(release.recipe):
-            means = _as_taught(means, covariance, release)
+            means = _along_classifier(means, covariance, release)
         values, vectors = torch.linalg.eigh(covariance)
         bank = context.settings.bank if context.generator else 0
         prompt = cls({"classes": len(means), "width": means.shape[1], "bank": bank})
-        prompt.centre, prompt.mean = release.centre("centre")[0].float(), means.float()
+        prompt.centre = release.centre(CENTRE)[0].float()
+        prompt.mean = means.float()
         prompt.axes = (vectors * values.clamp_min(0).sqrt()).T.float().contiguous()
         if bank:  # The generator's features, whitened, take the place of normal noise.
             features = feature_bank(context)
@@ -64,9 +71,9 @@ class Gaussian(FeaturePrompt):
         rows = torch.cat([self.axes.cpu(), self.mean.cpu() * proportions[:, None].sqrt()])
         scale = rows.norm(dim=1).max()
         packed = outer_sums(rows / scale, torch.zeros(len(rows), dtype=torch.int64), torch.ones(len(rows)), 1)
-        means: Tensors = {"mean": self.mean.cpu(), "outer": packed / rows.square().sum() * scale**2}
+        means: Tensors = {MEAN: self.mean.cpu(), OUTER: packed / rows.square().sum() * scale**2}
         targets = released_targets(context.release, means)
-        del targets["centre"]
+        del targets[CENTRE]
         return Objective(targets, shares(context.release), context.settings.loss)
 
     def forward(self, labels: Tensor, noise: Tensor) -> Tensor:
@@ -79,14 +86,15 @@ class Gaussian(FeaturePrompt):
         return (self.shift.square() + self.log_scale.square()).mean()
 
 
-def _as_taught(means: Tensor, covariance: Tensor, release: Release) -> Tensor:
+def _along_classifier(means: Tensor, covariance: Tensor, release: Release) -> Tensor:
     """Class means that keep their places along the classifier's directions, and differ in no other way.
 
     A judge of the samples then reads what the classifier reads, and less of the means' own noise. The regression is
     over all classes together, so classes that lie far apart stay where they are, and the samples cover the real ones.
     """
     slopes = Classifier.from_release(release).slopes().double()
-    slopes, overall = slopes[1:] - slopes[0], release.proportions() @ means
+    slopes = slopes[1:] - slopes[0]  # Only differences between logits count.
+    overall = release.proportions() @ means
     departures = means - overall
     along = slopes @ (covariance + departures.T * release.proportions() @ departures)
     return overall + departures @ slopes.T @ torch.linalg.pinv(along @ slopes.T, hermitian=True) @ along

@@ -10,14 +10,22 @@ from vpntk_dist.engine.extractors import resize
 from vpntk_dist.methods.images.spectrum import LEAST_SIDE, Spectrum
 from vpntk_dist.methods.images.style import Style, Traits
 
-#: Layouts have at most the first side. Up to the second, finer detail is described by its amplitude alone.
-SIDE, DETAIL_SIDE = 32, 64
+#: Layouts have at most this side.
+SIDE = 32
+#: Up to this one, finer detail is described by its amplitude alone.
+DETAIL_SIDE = 64
 #: The side of the map of where images vary.
 GRID = 8
 #: A quarter of a grey level.
 _QUIET = 1e-3
 #: The usual logarithm of the detail's amplitude over that of the octave below it, and its deviation.
-_DETAIL, _DETAIL_SPREAD = -0.5, 0.25
+_DETAIL = -0.5
+_DETAIL_SPREAD = 0.25
+#: The most that this logarithm may be in a sample.
+_MOST_DETAIL = 1
+#: The strength of the grain, beside the edges that it follows.
+_GRAIN = 0.3
+_GAUSSIAN_KURTOSIS = 3
 
 
 def layout_side(size: int) -> int:
@@ -34,14 +42,17 @@ class Canvas(nn.Module):
 
     def __init__(self, size: int, channels: int) -> None:
         super().__init__()
-        self.size, self.channels, self.side = size, channels, layout_side(size)
+        self.size = size
+        self.channels = channels
+        self.side = layout_side(size)
         self.spectrum = Spectrum(self.side)
         self.style = Style(self.spectrum)
-        prior, styles = self.spectrum.prior[:channels].flatten(), len(self.style.usual)
-        live = range(styles) if channels == 3 else [0, *range(3, styles - 8), styles - 1]
+        prior = self.spectrum.prior[:channels].flatten()
+        live = range(len(self.style.usual)) if channels == 3 else self.style.grey_coordinates()
         self.register_buffer("emphasis", torch.where(prior > 0, prior.rsqrt(), 0), persistent=False)
         self.register_buffer("live", torch.tensor(live), persistent=False)
-        self.width, self.trait_count = len(prior), len(live) + (size > SIDE)
+        self.width = len(prior)
+        self.trait_count = len(live) + (size > SIDE)
 
     def layout(self, images: Tensor) -> Tensor:
         return F.normalize(self.spectra(images)[:, : self.channels].flatten(1) * self.emphasis, dim=1, eps=_QUIET)
@@ -58,7 +69,7 @@ class Canvas(nn.Module):
 
     def sparsity(self, traits: Tensor) -> Tensor:
         """[n]: the logarithm of the detail's kurtosis over a Gaussian's. It is high where edges part flat areas."""
-        return self._styled(traits).log_kurtosis[:, 0] - math.log(3)
+        return self._styled(traits).log_kurtosis[:, 0] - math.log(_GAUSSIAN_KURTOSIS)
 
     def spectra(self, images: Tensor) -> Tensor:
         return self.spectrum.from_images(images.to(self.emphasis.dtype).expand(-1, 3, -1, -1))
@@ -70,21 +81,25 @@ class Canvas(nn.Module):
 
     def paint(self, maps: Tensor, traits: Tensor) -> Tensor:
         """Images [n, channels, side, side] in [0, 1] that are laid out like `maps` and have these traits."""
-        spectra, style = self.spectrum.transform(maps / _amplitude(maps[:, :1])), self._styled(traits)
+        spectra = self.spectrum.transform(maps / _amplitude(maps[:, :1]))
+        style = self._styled(traits)
         if self.channels == 3:
             return self.spectrum.to_images(self.style.impose(spectra, style)).clamp(0, 1)
         brightness = self.style.impose_brightness(spectra, style)
-        return (self.spectrum.invert(brightness) * 3**-0.5 + 0.5).clamp(0, 1)
+        return self.spectrum.to_grey(brightness).clamp(0, 1)
 
     def finish(self, images: Tensor, traits: Tensor, noise: Tensor) -> Tensor:
         """Bring painted images to full size. Detail follows their edges, with grain from `noise` [n, DETAIL_SIDE²]."""
         if self.size <= SIDE:
             return resize(images, self.size)
-        side, finest = min(self.size, DETAIL_SIDE), _finest(images.mean(1, keepdim=True))
+        side = min(self.size, DETAIL_SIDE)
+        grey = images.mean(1, keepdim=True)
+        finest = _finest(grey)
         grain = noise.view(-1, 1, DETAIL_SIDE, DETAIL_SIDE)[..., :side, :side] * resize(finest.abs(), side)
-        detail = _enlarged(images.mean(1, keepdim=True), side) + 0.3 * grain
+        detail = _enlarged(grey, side) + _GRAIN * grain
         detail = detail - _enlarged(resize(detail, SIDE), side)
-        wanted = (traits[:, -1, None, None, None] * _DETAIL_SPREAD + _DETAIL).clamp_max(1).exp() * _amplitude(finest)
+        log_ratio = traits[:, -1, None, None, None] * _DETAIL_SPREAD + _DETAIL
+        wanted = log_ratio.clamp_max(_MOST_DETAIL).exp() * _amplitude(finest)
         return _enlarged(_enlarged(images, side) + detail * wanted / _amplitude(detail), self.size).clamp(0, 1)
 
     def _styled(self, traits: Tensor) -> Traits:

@@ -1,12 +1,22 @@
 """One site's class Gaussians, as a map from white noise to layouts and traits."""
 
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
 from vpntk_dist.methods.images.canvas import GRID
 from vpntk_dist.methods.images.estimates import DISTANCE_SPREAD, Estimates
+
+
+class Drawn(NamedTuple):
+    traits: Tensor
+    #: The class's mean layout, with the departure along the leading directions.
+    main: Tensor
+    #: The departure in all other directions.
+    rest: Tensor
+    #: The logarithm of how strong that is in each place, [n, GRID²].
+    spread: Tensor
 
 
 class Gaussians(nn.Module):
@@ -22,38 +32,47 @@ class Gaussians(nn.Module):
     amplitudes: Tensor
     #: The logarithm of where each class varies, [classes, GRID²].
     spread: Tensor
+    #: The mean of each class's own coordinates, and the root of their covariance.
     offsets: Tensor
     roots: Tensor
 
     def __init__(self, classes: int, width: int, traits: int, chosen: int, leading: int) -> None:
         super().__init__()
-        self.traits, self.leading, own = traits, leading, traits + 1 + leading
-        shapes = {"means": (classes, width), "directions": (chosen, chosen), "deviations": (chosen,)}
-        shapes |= {"amplitudes": (width,), "offsets": (classes, own), "roots": (classes, own, own)}
-        shapes |= {"spread": (classes, GRID**2)}
-        for name, shape in shapes.items():
-            self.register_buffer(name, torch.zeros(shape))
+        self.traits = traits
+        self.leading = leading
+        own = traits + 1 + leading
+        self.register_buffer("means", torch.zeros(classes, width))
+        self.register_buffer("directions", torch.zeros(chosen, chosen))
+        self.register_buffer("deviations", torch.zeros(chosen))
+        self.register_buffer("amplitudes", torch.zeros(width))
+        self.register_buffer("offsets", torch.zeros(classes, own))
+        self.register_buffer("roots", torch.zeros(classes, own, own))
+        self.register_buffer("spread", torch.zeros(classes, GRID**2))
         self.register_buffer("chosen", torch.zeros(chosen, dtype=torch.int64))
 
     def read(self, estimates: Estimates) -> Self:
-        (deviations, directions), (offsets, roots) = estimates.principal, estimates.gaussians
+        trailing = estimates.principal.deviations[self.leading :]
         self.chosen.copy_(estimates.chosen)
         self.means.copy_(estimates.means)
-        self.directions.copy_(directions)
-        self.deviations.copy_(estimates.radius * torch.cat([estimates.scales, deviations[self.leading :]]))
+        self.directions.copy_(estimates.principal.directions)
+        self.deviations.copy_(estimates.radius * torch.cat([estimates.scales, trailing]))
         self.amplitudes.copy_(estimates.radius * estimates.amplitudes.index_fill(0, estimates.chosen, 0))
-        self.offsets.copy_(offsets)
+        self.offsets.copy_(estimates.gaussians.means)
         self.offsets[:, : self.traits] += estimates.traits
-        self.roots.copy_(roots)
+        self.roots.copy_(estimates.gaussians.roots)
         self.spread.copy_(estimates.spread.log())
         return self
 
-    def forward(self, labels: Tensor, own: Tensor, white: Tensor) -> list[Tensor]:
-        """From noise [n, traits + 1] and [n, width]: traits, the layout's leading part, its rest, and the spread."""
-        k, turned = self.leading, white.index_select(1, self.chosen) @ self.directions
-        drawn = self.offsets[labels] + (self.roots[labels] @ torch.cat([own, turned[:, :k]], 1)[:, :, None])[:, :, 0]
-        traits, distance, leading = drawn.split([self.traits, 1, k], 1)
-        distance, back = (DISTANCE_SPREAD * distance).exp(), (self.directions * self.deviations).T
-        main = self.means[labels].index_add(1, self.chosen, distance * leading @ back[:k])
-        rest = (white * self.amplitudes).index_add(1, self.chosen, turned[:, k:] @ back[k:])
-        return [traits, main, distance * rest, self.spread[labels]]
+    def forward(self, labels: Tensor, own: Tensor, white: Tensor) -> Drawn:
+        """From standard normal noise: `own` [n, traits + 1], and `white` [n, width]."""
+        first = slice(self.leading)
+        others = slice(self.leading, None)
+        turned = white.index_select(1, self.chosen) @ self.directions
+        noise = torch.cat([own, turned[:, first]], 1)
+        coordinates = self.offsets[labels] + (self.roots[labels] @ noise[:, :, None])[:, :, 0]
+        traits, log_distance, leading = coordinates.split([self.traits, 1, self.leading], 1)
+        distance = (DISTANCE_SPREAD * log_distance).exp()
+        back = (self.directions * self.deviations).T
+        main = self.means[labels].index_add(1, self.chosen, distance * leading @ back[first])
+        rest = (white * self.amplitudes).index_add(1, self.chosen, turned[:, others] @ back[others])
+        return Drawn(traits, main, distance * rest, self.spread[labels])

@@ -15,10 +15,24 @@ from vpntk_dist.engine.denoise import cosine_basis, frequencies
 from vpntk_dist.engine.extractors import resize
 
 LEAST_SIDE = 8
-#: `spectrum` keeps frequencies up to this many half-cycles an image, and `coarse` up to the second.
-FINEST, COARSEST = 64, 4.5
+#: `spectrum` keeps frequencies up to this many half-cycles an image.
+FINEST = 64
+#: `coarse` keeps them up to these, on each axis.
+_COARSE_REACH = torch.tensor([4.5, 4.5, 0])
+#: Brightness, red against blue, and green against both.
 _AXES = F.normalize(torch.tensor([[1.0, 1, 1], [1, 0, -1], [1, -2, 1]]), dim=1)
+_MID_GREY = 0.5
+#: A photograph's amplitude on each axis, and the power of 1 + frequency² by which it falls off.
 _AXIS_PRIOR = torch.tensor([1.0, 0.25, 0.1])
+_FALLOFF = 0.6
+#: Class means lie mostly in brightness, in what a mirror leaves unchanged, and below this frequency.
+_AXIS_INTEREST = torch.tensor([1, 0.7, 0.5])
+_ODD_INTEREST = 0.5
+_INTERESTING_FREQUENCY = 12
+#: `tints` raises each colour axis by this power of how much weaker it is than brightness.
+_TINT_POWER = 0.8
+#: Added to a square contrast, so that a flat image divides by no zero.
+_FLAT = 1e-5
 
 
 class Spectrum(nn.Module):
@@ -38,16 +52,13 @@ class Spectrum(nn.Module):
         self.side = side = max(size, LEAST_SIDE)
         self.kept = min(side, FINEST)
         frequency = frequencies(side)
-        falloff = (frequency > 0) / (1 + frequency.square()) ** 0.6
+        falloff = (frequency > 0) / (1 + frequency.square()) ** _FALLOFF
         prior = _AXIS_PRIOR[:, None, None] * falloff / falloff.norm()
         whitening = torch.where(prior > 0, 1 / prior, 0)
-        # Class means lie mostly in low frequencies, in brightness, and in what a mirror leaves unchanged.
         even = torch.arange(side) % 2 == 0
-        interest = (
-            torch.tensor([1, 0.7, 0.5])[:, None, None] * torch.where(even, 1, 0.5) / (1 + (frequency / 12) ** 2).sqrt()
-        )
-        reach = torch.tensor([COARSEST, COARSEST, 0])[:, None, None]
-        coarse = ((frequency > 0) & (frequency <= reach) & even).flatten().nonzero()[:, 0]
+        interest = _AXIS_INTEREST[:, None, None] * torch.where(even, 1, _ODD_INTEREST)
+        interest = interest / (1 + (frequency / _INTERESTING_FREQUENCY) ** 2).sqrt()
+        coarse = ((frequency > 0) & (frequency <= _COARSE_REACH[:, None, None]) & even).flatten().nonzero()[:, 0]
         buffers = {
             "axes": _AXES,
             "basis": cosine_basis(side) / math.sqrt(side),
@@ -66,10 +77,14 @@ class Spectrum(nn.Module):
         return (self.basis.T * self.side**2) @ coefficients @ self.basis
 
     def from_images(self, images: Tensor) -> Tensor:
-        return self.transform(torch.einsum("ac,nchw->nahw", self.axes, resize(images, self.side) - 0.5))
+        return self.transform(torch.einsum("ac,nchw->nahw", self.axes, resize(images, self.side) - _MID_GREY))
 
     def to_images(self, coefficients: Tensor) -> Tensor:
-        return torch.einsum("ac,nahw->nchw", self.axes, self.invert(coefficients)) + 0.5
+        return torch.einsum("ac,nahw->nchw", self.axes, self.invert(coefficients)) + _MID_GREY
+
+    def to_grey(self, brightness: Tensor) -> Tensor:
+        """The same from the first axis alone, to one channel."""
+        return self.invert(brightness) * 3**-0.5 + _MID_GREY
 
     def fine(self, coefficients: Tensor) -> Tensor:
         """The signal `spectrum`, [n, 3, kept, kept]."""
@@ -77,9 +92,11 @@ class Spectrum(nn.Module):
 
     def tints(self, coefficients: Tensor) -> Tensor:
         """The signal `tints`, [n, 3, side, side]: the pixels on the three axes, with colour as strong as brightness."""
-        return self.invert(coefficients * (self.prior[0, 0, 1] / self.prior[:, :1, 1:2]) ** 0.8)
+        strengths = self.prior[:, :1, 1:2]  # Each axis's at the lowest frequency.
+        return self.invert(coefficients * (strengths[0] / strengths) ** _TINT_POWER)
 
     def lowest(self, coefficients: Tensor) -> Tensor:
         """The lowest mirror-symmetric frequencies, each with a deviation near 1. `coarse` is the style and these."""
-        contrast = (coefficients[:, 0].flatten(1)[:, 1:].square().sum(1, keepdim=True) + 1e-5).sqrt()
+        varying = coefficients[:, 0].flatten(1)[:, 1:]  # Brightness, without its mean.
+        contrast = (varying.square().sum(1, keepdim=True) + _FLAT).sqrt()
         return coefficients.flatten(1)[:, self.coarse_index] * self.coarse_scale / contrast

@@ -14,9 +14,34 @@ from torch import Tensor, nn
 from vpntk_dist.engine.denoise import frequencies
 from vpntk_dist.methods.images.spectrum import Spectrum
 
+#: The frequencies between brightness's bands. The first lies just above the mean, which is in none.
+_LOWEST = 0.5
 _OCTAVES = (3, 6.5, 13, 26, 52)
+#: An edge above this part of the side would leave too small a band.
+_HIGHEST_EDGE = 0.8
 #: An amplitude below this is lost when pixels are rounded to bytes.
 _FLOOR = 5e-4
+_QUIET = 1e-3
+_MOST_CORRELATION = 0.98
+
+# A style's coordinates: the mean colour, the bands of brightness, those of colour, the correlations, the kurtosis.
+_AXES = 3
+_COLOUR_BANDS = 4
+_CORRELATIONS = 3
+_BRIGHTNESS_BANDS = slice(-_COLOUR_BANDS)
+
+# What is usual among photographs, and the deviations from it.
+_USUAL_COLOUR = (-0.15, 0.03, 0)
+_USUAL_CONTRAST = 0.2
+_USUAL_LOG_KURTOSIS = 1.6
+_COLOUR_SPREADS = (0.17, 0.05, 0.02)
+#: Of each correlation, and of the kurtosis's logarithm.
+_SHAPE_SPREAD = 0.4
+#: Of log amplitudes: brightness's level and its slope between octaves, and a colour axis's level and its slope.
+_LEVEL_SPREAD = 0.6
+_SLOPE_SPREAD = 0.3
+_COLOUR_LEVEL_SPREAD = 0.4
+_COLOUR_SLOPE_SPREAD = 0.35
 
 
 class Traits(NamedTuple):
@@ -38,19 +63,21 @@ class Style(nn.Module):
         super().__init__()
         self.spectrum = spectrum
         frequency = frequencies(spectrum.side)
-        edges = [0.5, *(edge for edge in _OCTAVES if edge < 0.8 * spectrum.side), torch.inf]
-        split = edges[min(2, len(edges) - 2)]
+        edges = [_LOWEST, *(edge for edge in _OCTAVES if edge < _HIGHEST_EDGE * spectrum.side), torch.inf]
+        split = edges[min(2, len(edges) - 2)]  # Above it lie the detail, and each colour axis's second band.
         ranges = [(0, *pair) for pair in pairwise(edges)]
-        ranges += [(axis, *pair) for axis in (1, 2) for pair in pairwise([0.5, split, torch.inf])]
-        bands = torch.zeros(len(ranges), 3, *frequency.shape)
+        ranges += [(axis, *pair) for axis in (1, 2) for pair in pairwise([_LOWEST, split, torch.inf])]
+        bands = torch.zeros(len(ranges), _AXES, *frequency.shape)
         for band, (axis, low, high) in enumerate(ranges):
             bands[band, axis] = (frequency >= low) & (frequency < high)
         bands = bands.flatten(1)
-        self.sizes = [3, len(bands), 3, 1]
-        amplitudes = 0.2 * (bands @ spectrum.prior.flatten().square().cpu()).sqrt()
-        usual = torch.cat([torch.tensor([-0.15, 0.03, 0]), amplitudes.log(), torch.tensor([0, 0, 0, 1.6])])
-        colour, rest = 1 / torch.tensor([0.17, 0.05, 0.02]), 1 / torch.tensor([0.4, 0.4, 0.4, 0.4])
-        encoding = torch.block_diag(colour.diag(), _contrasts(len(edges) - 1), rest.diag())
+        self.sizes = [_AXES, len(bands), _CORRELATIONS, 1]
+        amplitudes = _USUAL_CONTRAST * (bands @ spectrum.prior.flatten().square().cpu()).sqrt()
+        usual_shape = torch.tensor([0] * _CORRELATIONS + [_USUAL_LOG_KURTOSIS])
+        usual = torch.cat([torch.tensor(_USUAL_COLOUR), amplitudes.log(), usual_shape])
+        colour = 1 / torch.tensor(_COLOUR_SPREADS)
+        shape = 1 / torch.full_like(usual_shape, _SHAPE_SPREAD)
+        encoding = torch.block_diag(colour.diag(), _contrasts(len(edges) - 1), shape.diag())
         buffers = {"bands": bands, "detail": (frequency >= split).float(), "usual": usual, "encoding": encoding}
         for name, buffer in {**buffers, "decoding": encoding.inverse()}.items():
             self.register_buffer(name, buffer, persistent=False)
@@ -64,6 +91,13 @@ class Style(nn.Module):
         traits = torch.cat([coefficients[:, :, 0, 0], amplitudes.log(), *correlations, kurtosis.log()], 1)
         return (traits - self.usual) @ self.encoding.T
 
+    def grey_coordinates(self) -> list[int]:
+        """Those that can vary in a grey image."""
+        brightness = 0
+        octaves = range(_AXES, _AXES + len(self.bands) - _COLOUR_BANDS)
+        kurtosis = len(self.usual) - 1
+        return [brightness, *octaves, kurtosis]
+
     def traits(self, style: Tensor) -> Traits:
         return Traits(*(style @ self.decoding.T + self.usual).split(self.sizes, 1))
 
@@ -72,16 +106,16 @@ class Style(nn.Module):
         first, second, third = self._level(coefficients, self._amplitudes(coefficients))
         second = _less(second, first)
         third = _less(_less(third, first), second)
-        a, b, c = traits.correlations.clamp(-0.98, 0.98).split(1, 1)
+        a, b, c = traits.correlations.clamp(-_MOST_CORRELATION, _MOST_CORRELATION).split(1, 1)
         mixed = torch.cat([first, _blend(a, first, second), _blend(b, first, _blend(c, second, third))], 1)
-        wanted = (traits.log_amplitudes.clamp_max(0).mul(2).exp() - _FLOOR**2).clamp_min(1e-10).sqrt()
+        wanted = _above_floor(traits.log_amplitudes)
         mixed = (mixed * (wanted / self._amplitudes(mixed) @ self.bands)).view_as(coefficients)
         return mixed + F.pad(traits.colour[:, :, None, None], (0, self.spectrum.side - 1) * 2)
 
     def impose_brightness(self, coefficients: Tensor, traits: Traits) -> Tensor:
         """The same for the brightness axis alone, [n, 1, side, side]."""
-        bands = self.bands[:-4, : self.spectrum.side**2]
-        wanted = (traits.log_amplitudes[:, :-4].clamp_max(0).mul(2).exp() - _FLOOR**2).clamp_min(1e-10).sqrt()
+        bands = self.bands[_BRIGHTNESS_BANDS, : self.spectrum.side**2]
+        wanted = _above_floor(traits.log_amplitudes[:, _BRIGHTNESS_BANDS])
         found = (coefficients.flatten(1).square() @ bands.T + _FLOOR**2).sqrt()
         scaled = coefficients * (wanted / found @ bands).view_as(coefficients)
         return scaled + F.pad(traits.colour[:, :1, None, None], (0, self.spectrum.side - 1) * 2)
@@ -91,17 +125,22 @@ class Style(nn.Module):
 
     def _level(self, coefficients: Tensor, amplitudes: Tensor) -> tuple[Tensor, ...]:
         """Each axis with norm 1, and with its bands in the prior's proportions."""
-        gains = (self.usual[3 : 3 + len(self.bands)].exp() / amplitudes) @ self.bands
-        return F.normalize((coefficients.flatten(1) * gains).unflatten(1, (3, -1)), dim=2, eps=1e-3).unbind(1)
+        gains = (self.usual[_AXES : _AXES + len(self.bands)].exp() / amplitudes) @ self.bands
+        return F.normalize((coefficients.flatten(1) * gains).unflatten(1, (_AXES, -1)), dim=2, eps=_QUIET).unbind(1)
+
+
+def _above_floor(log_amplitudes: Tensor) -> Tensor:
+    """The amplitudes that measure as these, once the floor is added."""
+    return (log_amplitudes.clamp_max(0).mul(2).exp() - _FLOOR**2).clamp_min(1e-10).sqrt()
 
 
 def _contrasts(octaves: int) -> Tensor:
     """Log amplitudes all rise and fall with an image's contrast. Its level and their differences vary separately."""
-    band = torch.eye(octaves + 4)
+    band = torch.eye(octaves + _COLOUR_BANDS)
     level = band[:octaves].mean(0)
-    rows = [level / 0.6, *((high - low) / 0.3 for low, high in pairwise(band[:octaves]))]
+    rows = [level / _LEVEL_SPREAD, *((high - low) / _SLOPE_SPREAD for low, high in pairwise(band[:octaves]))]
     for low, high in band[octaves:].split(2):
-        rows += [((low + high) / 2 - level) / 0.4, (high - low) / 0.35]
+        rows += [((low + high) / 2 - level) / _COLOUR_LEVEL_SPREAD, (high - low) / _COLOUR_SLOPE_SPREAD]
     return torch.stack(rows)
 
 
@@ -111,7 +150,7 @@ def _dot(a: Tensor, b: Tensor) -> Tensor:
 
 def _less(a: Tensor, b: Tensor) -> Tensor:
     """The direction of `a` once the unit vector `b` is taken out."""
-    return F.normalize(a - _dot(a, b) * b, dim=1, eps=1e-3)
+    return F.normalize(a - _dot(a, b) * b, dim=1, eps=_QUIET)
 
 
 def _blend(correlation: Tensor, a: Tensor, b: Tensor) -> Tensor:

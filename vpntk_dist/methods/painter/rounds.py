@@ -8,7 +8,7 @@ from vpntk_dist.methods.images.spectrum import Spectrum
 from vpntk_dist.methods.images.style import Style
 from vpntk_dist.release.recipe import Preset, Recipe, SignalSpec, ViewSpec
 
-VIEWS = [
+_VIEWS = [
     ViewSpec("style_centre", "mean", 0.04, "style", radius=10),
     ViewSpec("style_mean", "mean", 0.06, "style", radius=4, centre="style_centre"),
     ViewSpec("style_outer", "outer", 0.2, "style", radius=4, centre="style_centre"),
@@ -22,7 +22,7 @@ VIEWS = [
     ViewSpec("stage2", "moments", 0.04, "stage2", by_class=False, options={"grid": 8}),
     ViewSpec("stage3", "moments", 0.03, "stage3", by_class=False, options={"grid": 4}),
 ]
-_ROUNDS = [[view for view in VIEWS if not view.centre], [view for view in VIEWS if view.centre]]
+_ROUNDS = [[view for view in _VIEWS if not view.centre], [view for view in _VIEWS if view.centre]]
 PAINTER = Preset(lambda setup: _ROUNDS, prompt="painter", extractor="timm/resnet18.a1_in1k", most_classes=200)
 
 
