@@ -34,9 +34,9 @@ def draw_steps(prompt: Steered, classes: int, seed: int) -> dict[str, Tensor]:
     # They are on the spectrum's colour axes, at no particular contrast. The first axis is brightness.
     brightness = leaves[:, :1] - leaves[:, :1].amin((2, 3), keepdim=True)
     rows = {"1. Dead leaves\n(brightness)": brightness / brightness.amax((2, 3), keepdim=True)}
-    whole = prompt.design
+    whole = prompt.steering
     for title, switched_off in STEPS.items():
-        prompt.design = replace(whole, **switched_off)
+        prompt.steering = replace(whole, **switched_off)
         rows[title] = prompt(torch.arange(classes), noise)
     return rows
 
