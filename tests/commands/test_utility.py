@@ -2,7 +2,6 @@ from pathlib import Path
 
 import numpy as np
 
-import vpntk_dist
 from support import pictures
 
 
@@ -23,7 +22,7 @@ def test_parts_add_up_to_one_table_and_nothing_is_made_twice(vpntk, tmp_path, mo
     assert "cnn" not in add_remove and replace["seconds"][0] > 0
 
     for step in ("pack", "embed", "fit", "sample", "evaluate", "predict"):
-        monkeypatch.setattr(vpntk_dist, step, None)
+        monkeypatch.setattr(f"vpntk_dist.commands.bench.utility.{step}", None)
     assert vpntk(*words, "--measures", "predict,cnn,real", "--adjacency", "replace")["utility"] == found
 
 

@@ -16,11 +16,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-import vpntk_dist
 from vpntk_dist.commands.bench.presets import QUICK_FIT, QUICK_SIZE, stand_in
 from vpntk_dist.commands.bench.private_pass import made_up_shards
 from vpntk_dist.commands.bench.settings import BenchSettings
-from vpntk_dist.commands.sample import least_effort
+from vpntk_dist.commands.embed import embed
+from vpntk_dist.commands.fit import fit
+from vpntk_dist.commands.predict import predict
+from vpntk_dist.commands.sample import least_effort, sample
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.ranks import Ranks, leave
 from vpntk_dist.common.storage import Json
@@ -108,13 +110,13 @@ def _measure(trial: Trial, ranks: Ranks) -> list[Json]:
 
     def run_embed(count: int, out: Path) -> object:
         shards = folder / str(count) / "shards"
-        return vpntk_dist.embed(shards, out, epsilon=1, preset=trial.preset, size=trial.size, workers=0, **extractor)
+        return embed(shards, out, epsilon=1, preset=trial.preset, size=trial.size, workers=0, **extractor)
 
     def run_sample(count: int, out: Path) -> object:
-        return vpntk_dist.sample(model, out, count=count, effort=trial.effort, **extractor)
+        return sample(model, out, count=count, effort=trial.effort, **extractor)
 
     def run_predict(count: int, out: Path) -> object:
-        return vpntk_dist.predict(release, folder / str(count) / "shards", out=out.with_suffix(".csv"), **extractor)
+        return predict(release, folder / str(count) / "shards", out=out.with_suffix(".csv"), **extractor)
 
     def row(command: str, work: Callable[[int, Path], object], count: int) -> Json:
         def seconds(count: int, run: str) -> float:
@@ -128,7 +130,7 @@ def _measure(trial: Trial, ranks: Ranks) -> list[Json]:
         return summary(command, count, alone, few, ranks.gather(seconds(count, "shared")))
 
     rows = [row("pack", run_pack, trial.images), row("embed", run_embed, trial.images)]
-    vpntk_dist.fit(release, model, **extractor, **trial.fitting)
+    fit(release, model, **extractor, **trial.fitting)
     rows.append(row("sample", run_sample, trial.samples))
     if has_classifier(Release.load(release).recipe):
         rows.append(row("predict", run_predict, trial.images))

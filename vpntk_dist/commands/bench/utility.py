@@ -13,10 +13,15 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-import vpntk_dist
 from vpntk_dist.commands.bench.settings import BenchSettings
 from vpntk_dist.commands.bench.utility_table import SCORE, read_rows, write_table
+from vpntk_dist.commands.embed import embed
+from vpntk_dist.commands.evaluate import evaluate
 from vpntk_dist.commands.evaluate_settings import FROM_PRETRAINED, FROM_SCRATCH
+from vpntk_dist.commands.fit import fit
+from vpntk_dist.commands.pack import pack
+from vpntk_dist.commands.predict import predict
+from vpntk_dist.commands.sample import sample
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.storage import Json, read_json, write_json
@@ -122,7 +127,7 @@ def _shards(data: Path, name: str, split: str, out: Path) -> Path:
     if (packed := data / f"{name}-{split}").exists() or (packed := out / "shards" / packed.name).exists():
         return packed
     chosen = None if "{split}" in source else split
-    vpntk_dist.pack(data / source.format(split=split), packed, task=task, split=chosen, grey=name in _GREY)
+    pack(data / source.format(split=split), packed, task=task, split=chosen, grey=name in _GREY)
     return packed
 
 
@@ -155,8 +160,8 @@ class _Set:
             if measure == "predict":
                 self._save(run, row, measure, self._predicted(release))
                 continue
-            _timed(model, lambda: vpntk_dist.fit(release, model, seed=repeat))
-            _timed(synthetic, lambda: vpntk_dist.sample(model, synthetic, count=self.settings.count, seed=repeat))
+            _timed(model, lambda: fit(release, model, seed=repeat))
+            _timed(synthetic, lambda: sample(model, synthetic, count=self.settings.count, seed=repeat))
             score = self._recall(synthetic) if measure == "recall" else self._judged(synthetic, measure)
             self._save(run, row, measure, score)
             self._save(run, row, "seconds", sum(map(_seconds, (release, model, synthetic))))
@@ -174,20 +179,20 @@ class _Set:
             "classes_are_public": True,
         }
         with public_data():
-            _timed(release, lambda: vpntk_dist.embed(self.train, release, cache=self._cache, **terms, **options))
+            _timed(release, lambda: embed(self.train, release, cache=self._cache, **terms, **options))
 
     def _predicted(self, release: Path) -> float | None:
         """None for a preset whose release has no classifier."""
         if not has_classifier(Release.load(release).recipe):
             return None
         with tempfile.TemporaryDirectory() as scratch:
-            return vpntk_dist.predict(release, self.test, out=Path(scratch) / "labels.csv")["accuracy"]
+            return predict(release, self.test, out=Path(scratch) / "labels.csv")["accuracy"]
 
     def _judged(self, images: Path, classifier: str) -> float:
         options: Json = {"classifier": classifier, "size": self.settings.size, "fidelity": 0}
         if classifier in FROM_PRETRAINED:
             options |= {"extractor": MODELS[classifier], "judge_images": _judge_images(self.settings)}
-        return vpntk_dist.evaluate(images, test=self.test, cache=self._cache, **options).accuracy
+        return evaluate(images, test=self.test, cache=self._cache, **options).accuracy
 
     @property
     def _cache(self) -> str | Path:
