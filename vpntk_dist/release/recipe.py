@@ -83,7 +83,7 @@ class Recipe:
 
     @property
     def rounds(self) -> range:
-        return range(1 + max(view.round for view in self.views))
+        return range(1 + max((view.round for view in self.views), default=-1))
 
     def views_of(self, round: int) -> list[ViewSpec]:
         return [view for view in self.views if view.round == round]
