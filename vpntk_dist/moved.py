@@ -39,6 +39,7 @@ MOVED = {
     "cli.parser": "commands.cli",
     "cli.printing": "commands.cli",
     "cli.reference": "commands.reference",
+    "common.plugins": "moved",
     "digits": "commands.run.demo",
     "embedding": "engine release privacy commands methods.images",
     "embedding.presets": "engine.presets",
@@ -51,6 +52,7 @@ MOVED = {
     "local_names": "common.local_names",
     "packing": "commands.pack",
     "pipeline": "commands.run.run",
+    "plugins": "moved",
     "privacy.audit": "commands.checks.audit",
     "privacy.neighbours": "commands.checks.neighbours",
     "ranks": "common.ranks",
@@ -112,6 +114,15 @@ def install() -> None:
             name = file.name.replace("_", "-")
             if not file.name.startswith("_") and name not in table.entries:
                 table.add({name: partial(_plugin, folder, file.name)})
+
+
+def choices(package: str) -> list[str]:
+    """With `load`, what the module `plugins` offered."""
+    return PLUGIN_FOLDERS[package.removeprefix(f"{_PACKAGE}.")].names()
+
+
+def load(package: str, name: str, what: str) -> Any:
+    return PLUGIN_FOLDERS[package.removeprefix(f"{_PACKAGE}.")].load(name)
 
 
 class _Finder(MetaPathFinder, Loader):

@@ -135,6 +135,12 @@ def test_an_old_path_gives_the_same_object(old, new):
     assert pkgutil.resolve_name(f"vpntk_dist.{old}") is pkgutil.resolve_name(f"vpntk_dist.{new}")
 
 
+def test_the_old_folders_still_list_their_choices():
+    plugins = importlib.import_module("vpntk_dist.plugins")
+    assert "paper" in plugins.choices("vpntk_dist.embedding.presets")
+    assert plugins.load("vpntk_dist.embedding.presets", "paper", "--preset").prompt == "shift"
+
+
 def test_a_path_that_never_was_is_not_found():
     with pytest.raises(ModuleNotFoundError):
         importlib.import_module("vpntk_dist.embedding.nonsense")
