@@ -105,9 +105,7 @@ def persons_in_names(pattern: re.Pattern[str], names: Sequence[str]) -> list[str
     for name in names:
         match = pattern.search(name)
         if match is None or not (person := person_key(match[min(pattern.groups, 1)] or "")):
-            raise ShardError(
-                f"--person-pattern finds no person in {name!r}. Widen the pattern, or --exclude the file."
-            )
+            raise ShardError(f"--person-pattern finds no person in {name!r}. Widen the pattern, or --exclude the file.")
         persons.append(person)
     return persons
 

@@ -71,7 +71,8 @@ def dicom(values, bits=None, form="MONOCHROME2", syntax=None, encode=None, pream
     data.SOPClassUID, data.SOPInstanceUID = pydicom.uid.SecondaryCaptureImageStorage, "1.2.3"
     data.PatientID, data.PatientName = "SECRET-1", "Secret^Name"
     data.set_pixel_data(values, form, bits or 8 * values.itemsize, generate_instance_uid=False)
-    data.update(tags)
+    for name, value in tags.items():
+        data.add(value) if isinstance(value, pydicom.DataElement) else setattr(data, name, value)
     if encode:
         data.PixelData = pydicom.encaps.encapsulate([encode(values)])
         data["PixelData"].VR, data.file_meta.TransferSyntaxUID = "OB", syntax

@@ -1,4 +1,5 @@
 import io
+import warnings
 from functools import partial
 
 import imagecodecs
@@ -31,6 +32,11 @@ def table(values, first, bits):
     return [data]
 
 
+def padded_with(value):
+    element = pydicom.DataElement("PixelPaddingValue", "US", value)
+    return {"PixelPaddingValue": element}
+
+
 def palette():
     tags = {}
     for colour, values in zip(("Red", "Green", "Blue"), (range(256), range(255, -1, -1), [0] * 256), strict=True):
@@ -47,6 +53,9 @@ LOSSLESS = partial(imagecodecs.jpeg8_encode, lossless=True, bitspersample=12)
 GROUPS = item(
     PixelValueTransformationSequence=item(RescaleSlope=2, RescaleIntercept=-200), FrameVOILUTSequence=item(**WINDOW)
 )
+with warnings.catch_warnings(action="ignore"):  # The standard forbids these, and scanners write them.
+    NAN_WINDOW = dicom(TWELVE, 12, WindowCenter="NaN", WindowWidth="inf")
+    NAN_SLOPE = dicom(HOUNSFIELD, RescaleSlope="NaN", RescaleIntercept=0, **WINDOW)
 # Name: (file, what it shows).
 FORMS = {
     "ct.dcm": (dicom(HOUNSFIELD + 1024, RescaleSlope=1, RescaleIntercept=-1024, **WINDOW), GREY),
@@ -58,6 +67,18 @@ FORMS = {
         255 / (1 + np.exp(-HOUNSFIELD / 100)),
     ),
     "table.dcm": (dicom(GREY.astype("u2") + 100, 12, VOILUTSequence=table(range(1020, -1, -4), 100, 10)), ~GREY),
+    "narrow-table.dcm": (dicom(TWELVE, 12, VOILUTSequence=table(range(4096), 0, 16)), GREY),
+    "wide-table.dcm": (dicom(GREY, VOILUTSequence=table(range(0, 65536, 257), 0, 12)), GREY),
+    "unsigned-start.dcm": (dicom(GREY.astype("i2") - 100, VOILUTSequence=table(range(256), 65436, 8)), GREY),
+    "empty-table.dcm": (dicom(HOUNSFIELD, VOILUTSequence=item(), **WINDOW), GREY),
+    "modality-table.dcm": (
+        dicom(GREY, ModalityLUTSequence=table(range(0, 4096, 16), 0, 12), WindowCenter=2040, WindowWidth=4080),
+        GREY,
+    ),
+    "nan-window.dcm": (NAN_WINDOW, GREY),
+    "second-window.dcm": (dicom(HOUNSFIELD, WindowCenter=[0, 55.5], WindowWidth=[0, 511]), GREY),
+    "nan-slope.dcm": (NAN_SLOPE, GREY),
+    "padding.dcm": (dicom(np.where(GREY < 9, 4095, TWELVE // 2 * 2), 12, **padded_with(4095)), GREY * (GREY >= 9)),
     "enhanced.dcm": (dicom(np.stack([GREY, ~GREY]), SharedFunctionalGroupsSequence=GROUPS), GREY),
     "no-window.dcm": (dicom(TWELVE, 12), GREY),
     "empty-window.dcm": (dicom(TWELVE, 12, WindowCenter="", WindowWidth=""), GREY),
@@ -107,6 +128,52 @@ def test_a_range_replaces_the_window_and_is_in_rescaled_units(tmp_path):
     pack(source, tmp_path / "out", range=(-200, 310))
     assert np.array_equal(shown(tmp_path / "out")[0][..., 0], GREY)
     assert shard_hashes(open_shards(tmp_path / "out")).holds(file_hashes([source / "a/x.dcm"])).all()
+
+
+def test_slopes_that_differ_need_a_range(tmp_path):
+    files = {
+        f"a/{n}.dcm": dicom(TWELVE, 12, RescaleSlope=slope, RescaleIntercept=0) for n, slope in enumerate((1, 0.5))
+    }
+    with pytest.raises(ShardError, match=r"2 different slopes.*--range"):
+        pack(lay_out(tmp_path / "source", files), tmp_path / "out")
+    pack(tmp_path / "source", tmp_path / "out", range=(0, 4095))
+    bright, dim = shown(tmp_path / "out")
+    assert np.abs(bright / 2 - dim).max() <= 1
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        dicom(HOUNSFIELD, WindowCenter=3000, WindowWidth=400),
+        dicom(TWELVE, WindowCenter=32768, WindowWidth=65536),
+        dicom(np.where(np.tri(32), HOUNSFIELD, -32768).astype("i2")),
+        dicom(np.where(np.tri(32), TWELVE, 65535).astype("u2"), **padded_with(65535)),
+    ],
+    ids=["window-beside", "window-too-wide", "undeclared-padding", "padding"],
+)
+def test_a_set_that_comes_out_flat_is_refused(tmp_path, data):
+    with pytest.raises(ShardError, match=r"next to nothing visible.*--range"):
+        pack(lay_out(tmp_path / "source", {"a/0.dcm": data}), tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("values", "tags"),
+    [(GREY[:, :16], {"PixelSpacing": [0.5, 1]}), (GREY[:8], {"PixelAspectRatio": [4, 1]})],
+    ids=["wide", "high"],
+)
+def test_pixels_become_square(tmp_path, values, tags):
+    pack(lay_out(tmp_path / "source", {"a/0.dcm": dicom(values.copy(), **tags)}), tmp_path / "out")
+    assert shown(tmp_path / "out")[0].shape == (32, 32, 3)
+
+
+def test_objects_with_pixels_that_are_no_scans_are_skipped(tmp_path):
+    others = {
+        "a/dose.dcm": dicom(TWELVE, SOPClassUID=uid.RTDoseStorage),
+        "a/mask.dcm": dicom(GREY, Modality="SEG"),
+        "a/report.dcm": dicom(GREY, ImageType=["DERIVED", "SECONDARY", "SCREEN SAVE"]),
+    }
+    report = pack(lay_out(tmp_path / "source", scans("xy") | others), tmp_path / "out")
+    assert (report.count, report.skipped) == (2, list(others)) and "no scans" in report.notes[0]
 
 
 def scans(patients):

@@ -6,7 +6,7 @@ Nothing here changes how an image is read. Each piece of advice is one step afte
 import re
 import shlex
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
 from ..files import IMAGE_EXTENSIONS, Listing, is_hidden, without_extension
@@ -42,15 +42,17 @@ _WRITE_A_TABLE = "write a CSV with the columns file and label from them, and giv
 _MASK_WORDS = r"(?:masks?|seg|segmentations?|gt|ground_?truth|labels?|annotations?|contours?|superpixels)"
 _VERSION_WORDS = r"(?:aug|augmented|copy|[hv]?flip|flipped|mirror|mirrored|rot|rotate|rotated|zoom|blur|noisy)"
 _MASK = re.compile(rf"(?<![a-z]){_MASK_WORDS}(?![a-z])", re.IGNORECASE)
+_MASK_FOLDER = re.compile(rf"{_MASK_WORDS}|.*masks", re.IGNORECASE)
 # A name that carries an earlier file's, as Roboflow's `NAME_jpg.rf.HASH` does, or that says that it is a version.
 _VERSION_TAIL = re.compile(
     rf"(.+?)([._](?:{'|'.join(sorted(IMAGE_EXTENSIONS))})[._]|\.rf\.|[ ._-]+{_VERSION_WORDS}(?![a-z]))", re.IGNORECASE
 )
 _SEPARATOR = re.compile(r"[ ._-]+")
 _WORD = re.compile(r"[^\W\d_]+")
-# Only the names of a larger source's first rows, and of runs spread over the rest, are examined.
+# Of a larger source, only this many names are examined, in runs that are spread over it.
 _MOST_EXAMINED = 50_000
 _RUNS = 10
+_MOST_PATTERNS = 8
 
 # With more classes than this, fewer images than this in the median class mean that the labels are no classes.
 _MANY_CLASSES = 10
@@ -77,7 +79,7 @@ def on_foreign_files(names: Iterable[str]) -> list[str]:
 def on_label_files(listing: Listing) -> list[str]:
     """For images that are labelled by their folders, beside files that may hold other labels."""
     taken = "The folders' names are the classes."
-    if annotations := _annotations(listing):
+    if annotations := annotations_in(listing):
         return [f"{taken} If files such as {annotations[0]!r} hold the labels, {_WRITE_A_TABLE}."]
     if tables := listing.tables():
         return [f"{taken} To use {tables[0]!r} instead, {_how_to_use(tables)}."]
@@ -89,7 +91,7 @@ def without_class_folders(listing: Listing) -> str:
     if not listing.images:
         return " ".join([f"{root} has no images.", *(on_foreign_files(listing.others) or ["Check the path."])])
     start = f"{root} has no class folders with images in them."
-    if annotations := _annotations(listing):
+    if annotations := annotations_in(listing):
         return f"{start} If files such as {annotations[0]!r} hold the labels, {_WRITE_A_TABLE}."
     table = "".join(f" {shlex.quote(str(root / name))}" for name in listing.tables()[:1])
     return (
@@ -101,7 +103,7 @@ def without_class_folders(listing: Listing) -> str:
 def without_table(listing: Listing, options: Options) -> str:
     flag = "--by" if options.by else "--label-column" if options.label_column else "--task"
     start = f"{flag} needs a table with a row for each image"
-    if annotations := _annotations(listing):
+    if annotations := annotations_in(listing):
         return f"{start}. If files such as {annotations[0]!r} hold the labels, {_WRITE_A_TABLE}."
     if tables := listing.tables():
         return f"{start}, and {listing.root} has several: {', '.join(tables[:10])}. Choose one with --labels."
@@ -114,8 +116,8 @@ def _how_to_use(tables: Sequence[str]) -> str:
     return "give it with --labels or, where each folder has its own table, name the column with --label-column"
 
 
-def _annotations(listing: Listing) -> list[str]:
-    """The files that are named after an image."""
+def annotations_in(listing: Listing) -> list[str]:
+    """The files of labels that are each named after an image."""
     candidates = [name for name in listing.others if name.lower().endswith(_ANNOTATIONS)]
     stems = set(map(_stem, listing.images)) if candidates else set()
     return [name for name in candidates if _stem(name.rpartition(".")[0]) in stems]
@@ -129,40 +131,48 @@ def on_derived_images(names: Sequence[str], has_persons: bool) -> list[str]:
     """
     names = _examined(names)
     stems = list(map(_stem, names))
-    known = set(stems)
-    # By the flag that deals with them.
-    masks: dict[str, list[str]] = {}
-    versions: dict[str, list[str]] = {}
+    uses = Counter(stems)
     tails = [_VERSION_TAIL.match(stem) for stem in stems]
     families = Counter(tail[1] for tail in tails if tail)
-    uses = Counter(stems)
+    # A file for each pattern that fits masks, and for each text that versions have before or after the original name.
+    masks: dict[str, str] = {}
+    versions: dict[tuple[str, str], str] = {}
     for name, stem, tail in zip(names, stems, tails, strict=True):
-        before, after = _additions(stem, known)
+        before, after = _additions(stem, uses)
         if word := _MASK.search(before + after):
-            masks.setdefault(f"*{after[: word.end()]}*.*" if after else f"{before}*.*", []).append(name)
-        elif uses[stem] > 1 and (folder := next(filter(_MASK.search, name.split("/")[:-1]), None)):
-            masks.setdefault(folder, []).append(name)
-        elif tail and families[tail[1]] + (tail[1] in known) > 1:
-            versions.setdefault(rf"([^/]+?)(?:{re.escape(tail[2])}[^/]*|\.\w+)$", []).append(name)
+            masks.setdefault(f"*{after[: word.end()]}*.*" if after else f"{before}*.*", name)
+        elif uses[stem] > 1 and (folder := next(filter(_MASK_FOLDER.fullmatch, name.split("/")[:-1]), None)):
+            masks.setdefault(folder, name)
+        elif tail and families[tail[1]] + (tail[1] in uses) > 1:
+            versions.setdefault(("", re.escape(tail[2])), name)
         elif before or after:
-            start = re.sub(r"\d+", r"\\d+", re.escape(before))
-            end = f"(?:{re.escape(re.split(r'[0-9]', after)[0])}[^/]*)?" if after else ""
-            versions.setdefault(rf"(?:^|/)(?:{start})?([^/]+?){end}\.\w+$", []).append(name)
+            versions.setdefault((_any_numbers(before), _any_numbers(after)), name)
     notes = []
     if masks:
-        pattern, its = max(masks.items(), key=lambda item: len(item[1]))
+        flags = " ".join(f"--exclude {shlex.quote(pattern)}" for pattern in list(masks)[:_MOST_PATTERNS])
         notes.append(
-            f"Files such as {its[0]!r} seem to be masks of other images, and are packed as images of their own. "
-            f"Leave them out with --exclude {shlex.quote(pattern)}."
+            f"Files such as {next(iter(masks.values()))!r} seem to be masks of other images, and are packed as images "
+            f"of their own. Leave them out with {flags}."
         )
     if versions and not has_persons:
-        pattern, its = max(versions.items(), key=lambda item: len(item[1]))
         notes.append(
-            f"Files such as {its[0]!r} seem to be augmented copies or other versions of one photograph. Each is a unit "
-            "of its own, so the photograph is protected only as a group. Pack the originals alone, or make its "
-            f"versions one person with --person-pattern {shlex.quote(pattern)}."
+            f"Files such as {next(iter(versions.values()))!r} seem to be augmented copies or other versions of one "
+            "photograph. Each is a unit of its own, so the photograph is protected only as a group. Pack the originals "
+            f"alone, or make its versions one person with --person-pattern {_originals(list(versions))}."
         )
     return notes
+
+
+def _originals(additions: Sequence[tuple[str, str]]) -> str:
+    """A quoted expression that finds the original's name in a version's."""
+    starts, ends = ("|".join(filter(None, side)) for side in zip(*additions[:_MOST_PATTERNS], strict=True))
+    start = f"(?:^|/)(?:{starts})?" if starts else ""
+    end = f"(?:(?:{ends})[^/]*)?" if ends else ""
+    return shlex.quote(rf"{start}([^/]+?){end}\.\w+$")
+
+
+def _any_numbers(text: str) -> str:
+    return re.sub(r"\d+", r"\\d+", re.escape(text))
 
 
 def _examined(names: Sequence[str]) -> Sequence[str]:
@@ -176,7 +186,7 @@ def _stem(name: str) -> str:
     return without_extension(name.rpartition("/")[2])
 
 
-def _additions(stem: str, known: set[str]) -> tuple[str, str]:
+def _additions(stem: str, known: Container[str]) -> tuple[str, str]:
     """What a name has before or after another name. It must hold a word, since numbers merely count.
 
     Before a bare number, a word is as a rule just another way of naming files, unless it is a telling one.

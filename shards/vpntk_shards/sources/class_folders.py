@@ -71,6 +71,8 @@ def read(listing: Listing, options: Options) -> Source:
         if options.classes is None:
             notes += _doubts(root, classes, {path: place for path, place in places.items() if place in inside})
     unplaced = [name for name, place in zip(images, place_of, strict=True) if place is None]
+    if unplaced:
+        notes.append(f"Images outside the class folders are skipped: {len(unplaced):,}, such as {unplaced[0]!r}.")
     excluded = set(listing.images).difference(images) if options.exclude else ()
     return Source(
         names=list(labels),
@@ -99,8 +101,10 @@ def _places(paths: Collection[Folders], classes: Sequence[str] | None) -> dict[F
     for path in set(paths).difference(depths):
         # Where a class should be, an undeclared folder gives a label. That is refused, and not skipped in silence.
         beside = [depth for depth in range(len(path)) if path[:depth] in parents]
-        if beside or path in guessed:
-            depths[path] = beside[-1] if beside else guessed[path]
+        if beside:
+            depths[path] = beside[-1]
+        elif path in guessed and (guessed[path] or not parents):
+            depths[path] = guessed[path]
     return {path: _place(path, depths[path]) for path in paths if path in depths}
 
 

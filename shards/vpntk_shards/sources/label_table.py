@@ -71,6 +71,8 @@ def own_tables(listing: Listing, options: Options) -> list[Path]:
         return labelled
     # JSON is often something else, such as the statistics of a download.
     tables = [path for path in tables if path.suffix.lower() != ".json"] or tables
+    if tables and tables[0].suffix.lower() == ".json" and advice.annotations_in(listing):
+        return []
     if len(tables) == 1:
         return tables
     folders = {_own_folder(listing, path) for path in tables}

@@ -1,0 +1,188 @@
+"""What labelling tools, downloads and augmenters leave behind. Where there is advice, following it must work."""
+
+import json
+import re
+import shlex
+
+import numpy as np
+import pytest
+
+from shards.made_up import contents, encoded, lay_out, pixels, png
+from vpntk_shards import ShardError, decode_square, pack
+
+
+def advised(flag, words):
+    """The value that a message gives for a flag."""
+    return shlex.split(re.search(rf"{flag} ('[^']*'|\S+?)\.(\s|$)", words)[1])[0]
+
+
+@pytest.fixture
+def packed(tmp_path):
+    def run(files, **options):
+        run.out = tmp_path / f"out{len(list(tmp_path.iterdir()))}"
+        return pack(lay_out(tmp_path / "in", files), run.out, **options)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "mask",
+    ["{c}/{n}_mask.png", "{c}/{n}_mask_1.png", "{c}/{n}-Segmentation.png", "{c}/mask_{n}.png", "{c}/masks/{n}.png"],
+)
+def test_masks_are_named_and_can_be_left_out(packed, mask):
+    scans = [("with_mask", "scan (1)"), ("without_mask", "scan (2)")]
+    files = [f"{c}/{n}.png" for c, n in scans] + [mask.format(c=c, n=n) for c, n in scans]
+    (note,) = packed(files).notes
+    report = packed(files, exclude=[advised("--exclude", note)])
+    assert contents(packed.out) == {png(0): "with_mask", png(1): "without_mask"} and report.notes == []
+
+
+def test_masks_under_any_name_are_told_by_their_levels(packed):
+    files = {"a/0.png": png(0), "a/1.png": encoded(np.tri(8, dtype=bool)), "b/2.png": png(2)}
+    assert "as in a mask" in packed(files).notes[0]
+
+
+@pytest.mark.parametrize(
+    "versions",
+    [
+        ["{}_jpg.rf.0a1b.jpg", "{}_jpg.rf.ff3c.jpg", "{}_jpg.rf.77de.jpg"],
+        ["{}.png", "{}_flipLR.png", "{}_flipTB.png"],
+        ["{}_aug1.png", "{}_aug2.png", "{}_aug3.png"],
+        ["{}.png", "aug_0_{}.png", "aug_12_{}.png"],
+        ["{}.png", "{}_bright1.png", "{}_bright2.png"],
+        ["{}.png", "{} - Copy.png", "{} - Copy (2).png"],
+    ],
+    ids=lambda versions: versions[1],
+)
+def test_versions_of_one_photograph_are_named_and_can_be_one_person(packed, versions):
+    files = [
+        f"{label}/{version.format(name)}" for label, name in (("a", "leaf_1"), ("b", "leaf_2")) for version in versions
+    ]
+    (note,) = packed(files).notes
+    report = packed(files, person_pattern=advised("--person-pattern", note))
+    assert (report.count, report.persons, report.notes) == (6, 2, [])
+
+
+def test_ordinary_names_get_no_note(packed):
+    assert packed(["a/1.png", "a/1_2.png", "a/img_1.png", "b/1.png", "b/rotor_3.png", "b/with_mask_4.png"]).notes == []
+
+
+def test_every_image_needs_a_person_in_its_path(packed):
+    files = ["a/patient1/0.png", "b/patient1/1.png", "b/2.png"]
+    with pytest.raises(ShardError, match=r"no person in 'b/2\.png'"):
+        packed(files, person_pattern=r"patient(\d+)")
+    assert packed(files, person_pattern=r"patient(\d+)", exclude=["2.png"]).persons == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("x.HEIC", "HEIC.*JPEG"),
+        ("x.nii.gz", "NIfTI.*slices"),
+        ("x.zip", "Unpack"),
+        ("x.dcm.gz", "Unpack"),
+        ("x.mp4", "frames"),
+    ],
+)
+def test_files_of_other_forms_are_named_with_their_step(packed, tmp_path, name, words):
+    with pytest.raises(ShardError, match=words) as refusal:
+        packed({f"a/{name}": b"x", f"b/{name}": b"x"})
+    assert "class folders" not in str(refusal.value)
+    with pytest.raises(ShardError, match=words):
+        pack(tmp_path / "in/a" / name, tmp_path / "out")
+    with pytest.raises(ShardError, match=words):
+        packed({"t.csv": f"file,dx\na/{name},x\n"}, label_column="dx")
+    assert re.search(words, " ".join(packed(["a/0.png"]).notes))
+
+
+def test_heic_under_a_jpegs_name(packed):
+    report = packed({"a/0.png": png(0), "b/1.jpg": b"\0\0\0\x18ftypheic" + bytes(40)})
+    assert "HEIC" in report.notes[0]
+
+
+def label_studio(file, label):
+    return {"id": 1, "data": {"image": file}, "annotations": [{"result": [{"value": {"choices": [label]}}]}] * 2}
+
+
+JSON_FORMS = {
+    "pairs": {"labels": [["x/0.png", "a"], ["x/1.png", "b"]]},
+    "mapping": {"0.png": "a", "1.png": ["b"]},
+    "mapping-of-records": {"0.png": {"label": "a"}, "1.png": {"label": "b"}},
+    "records": [{"image": "0.png", "class": "a"}, {"image": "1.png", "class": "b"}],
+    "uploads": [label_studio("/data/upload/3/0a1b2c3d-0.png", "a"), label_studio("/data/upload/3/ffe00a12-1.png", "b")],
+    "local-files": [label_studio("/data/local-files/?d=in/x%2F0.png", "a"), label_studio("s3://b/x/1.png?k=a/b", "b")],
+    "coco": {
+        "images": [{"id": 5, "file_name": "0.png"}, {"id": 6, "file_name": "1.png"}],
+        "annotations": [{"image_id": image, "category_id": image % 2} for image in (5, 5, 6)],
+        "categories": [{"id": 1, "name": "a"}, {"id": 0, "name": "b"}],
+    },
+}
+
+
+@pytest.mark.parametrize("form", JSON_FORMS)
+def test_labels_in_json(packed, tmp_path, form):
+    files = {"x/0.png": png(0), "x/1.png": png(1), "export.json": json.dumps(JSON_FORMS[form])}
+    assert "'export.json' instead, give it with --labels" in packed(files).notes[0]
+    packed(files, labels=tmp_path / "in/export.json")
+    assert contents(packed.out) == {png(0): "a", png(1): "b"}
+
+
+@pytest.mark.parametrize("annotation", ["train/labels/0.txt", "Annotations/0.xml", "train/images/0.json"])
+def test_a_file_of_labels_for_each_image_asks_for_a_table(packed, annotation):
+    files = {"train/images/0.png": png(0), annotation: "0"}
+    assert "write a CSV" in packed(files).notes[0]
+    with pytest.raises(ShardError, match="write a CSV"):
+        packed(files, label_column="label")
+
+
+@pytest.mark.parametrize("table", ["{}.csv", "{}/_classes.csv"])
+def test_a_table_for_each_folder(packed, table):
+    files = {"p/0.png": png(0), "q/0.png": png(1), "p_stats.json": "{}"}
+    files |= {table.format(folder): f"key,dx\n0,{label}\n" for folder, label in ("pa", "qb")}
+    assert "--label-column" in packed(files).notes[0]
+    packed(files, label_column="dx")
+    assert contents(packed.out) == {png(0): "a", png(1): "b"}
+
+
+def test_several_tables_ask_for_a_choice(packed):
+    with pytest.raises(ShardError, match=r"several: new\.csv, old\.csv\. Choose one with --labels"):
+        packed({"x/0.png": png(0), "old.csv": "file,dx\n0,a", "new.csv": "file,dx\n0,b"}, label_column="dx")
+
+
+@pytest.mark.parametrize("around", ["pets", "pets/pets"])
+def test_a_folder_around_the_classes(packed, around):
+    files = [f"{around}/cat/0.png", f"{around}/dog/1.png"]
+    assert re.search(rf"only one class.*\(cat, dog\).*--classes, or pack \S+/in/{around}\.", packed(files).notes[0])
+    assert packed(files, classes=["cat", "dog"]).class_counts == [1, 1]
+    with pytest.raises(ShardError, match="the label 'dog'"):
+        packed(files, classes=["cat"])
+
+
+def test_a_second_copy_of_the_whole_set_within_it(packed):
+    files = [f"{copy}{split}/{label}/0.png" for copy in ("", "set/") for split in ("train", "test") for label in "ab"]
+    with pytest.raises(ShardError, match="several places") as refusal:
+        packed(files)
+    assert packed(files, exclude=[advised("--exclude", str(refusal.value))]).class_counts == [1, 1]
+
+
+def test_wide_images_are_named_and_can_be_padded(packed):
+    wide = pixels(0, 8, 32)
+    files = {"a/0.png": encoded(wide), "b/1.png": png(1)}
+    assert "--fit pad" in packed(files).notes[0]
+    assert packed(files, fit="pad").notes == []
+    padded, square = contents(packed.out)
+    assert square == png(1) and np.array_equal(decode_square(padded, 32), np.pad(wide, [(12, 12), (0, 0), (0, 0)]))
+
+
+@pytest.mark.parametrize("level", [0, 126, 250])
+def test_a_flat_set_is_refused(packed, level):
+    files = {f"{'ab'[n % 2]}/{n}.png": encoded(level + pixels(n, 32, 32) % 5) for n in range(4)}
+    with pytest.raises(ShardError, match=r"next to nothing visible of 4.*--allow-flat"):
+        packed(files)
+    assert packed(files, allow_flat=True).count == 4
+
+
+def test_fine_patterns_and_a_few_flat_pictures_pass(packed):
+    board = (np.indices((64, 64)).sum(0) % 2 * 255).astype("u1")
+    files = {"a/0.png": encoded(board), "a/1.png": encoded(~board), "b/2.png": encoded(0 * board)}
+    assert "of 1 of the images, such as 'b/2.png'" in packed(files).notes[0]
