@@ -68,7 +68,7 @@ def test_a_release_keeps_its_feature_map_after_a_retuning(stored, retuned):
     views = release.recipe.views
     signals = feature_map.signals(images, signal_names(views))
     for name, sums in feature_map.sums(views, signals, torch.tensor([1, 0, 0, 1]), torch.ones(4)).items():
-        projected = sums.flatten() @ seeds.normal((sums.numel(), 4), "probe")
+        projected = sums.flatten().float() @ seeds.normal((sums.numel(), 4), "probe")
         assert torch.allclose(projected, outputs[f"sums.{name}"], rtol=0, atol=5e-3), name
 
 
