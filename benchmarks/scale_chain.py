@@ -22,28 +22,29 @@ from pathlib import Path
 import imagecodecs
 import numpy as np
 import psutil
+import pyarrow
+import pyarrow.parquet
 
 RANKS = 2
 MOST_RANK_GIB = 4
 MOST_SCRATCH_KB = 10
 CLASSES = ("dark", "light")
-FOLDER_IMAGES = 10_000
+BRIGHTER = 64
+FILE_IMAGES = 10_000
 LOOK_SECONDS = 2
 PROGRESS = re.compile(r"([\d,]+) of ([\d,]+)")
 
 
 def make_images(source: Path, count: int, side: int) -> None:
-    """PNG files of noise, all different, and brighter in the second class."""
+    """Parquet files with grey PNGs of noise, all different, and brighter in the second class."""
     rng = np.random.default_rng(0)
-    for part, start in enumerate(range(0, count, FOLDER_IMAGES)):
-        folders = [source / name / str(part) for name in CLASSES]
-        for folder in folders:
-            folder.mkdir(parents=True)
-        for number in range(start, min(start + FOLDER_IMAGES, count)):
-            label = number % len(CLASSES)
-            pixels = rng.integers(64 * label, 192 + 64 * label, (side, side, 3), np.uint8)
-            with open(f"{folders[label]}/{number}.png", "wb") as file:  # noqa: PTH123 (a Path is slower than the write)
-                file.write(imagecodecs.png_encode(pixels, level=0))
+    source.mkdir(parents=True)
+    for start in range(0, count, FILE_IMAGES):
+        labels = np.arange(start, min(start + FILE_IMAGES, count)) % len(CLASSES)
+        noise = rng.integers(256 - BRIGHTER, size=(len(labels), side, side), dtype=np.uint8)
+        images = noise + (BRIGHTER * labels).astype(np.uint8)[:, None, None]
+        columns = {"image": [imagecodecs.png_encode(pixels, level=0) for pixels in images], "label": labels}
+        pyarrow.parquet.write_table(pyarrow.table(columns), source / f"train-{start:09d}.parquet")
 
 
 def sizes(folder: str | Path) -> Iterator[int]:
@@ -138,7 +139,7 @@ def run(work: Path, images: int, line: str, *more: object, kill: bool = False) -
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--scratch", type=Path, required=True, help="needs about 20 KB an image")
+    parser.add_argument("--scratch", type=Path, required=True, help="needs about 10 KB an image")
     parser.add_argument("--images", type=int, default=1_280_000)
     parser.add_argument("--size", type=int, default=8, help="the side of the images, and embed's --size")
     options = parser.parse_args()
@@ -149,7 +150,7 @@ def main() -> int:
         (work / "home").mkdir(parents=True)
         make_images(source, count, options.size)
         steps = [
-            run(work, count, f"pack --out shards --classes {','.join(CLASSES)}", source, kill=True),
+            run(work, count, f"pack --out shards --grey --classes {','.join(CLASSES)}", source, kill=True),
             run(work, count, "embed shards --out release --epsilon 1 --delta 1e-8 --size", options.size, kill=True),
             run(work, count, "fit release --out model --steps 5"),
             run(work, count, "sample model --out synthetic --count 1000"),

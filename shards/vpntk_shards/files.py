@@ -87,11 +87,12 @@ def image_files(folder: str | Path) -> list[Path]:
     return [listing.root / name for name in listing.images]
 
 
-def read_image_file(path: Path) -> bytes:
+def read_image_file(path: str | Path) -> bytes:
     """The bytes of a file. One that cannot be read gives none, and so counts as an unreadable image."""
     try:
-        check_file_size(path, path.stat().st_size)
-        return path.read_bytes()
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123 (a Path for each image costs as much as the read)
+            check_file_size(path, os.fstat(file.fileno()).st_size)
+            return file.readall()
     except OSError:
         return b""
 

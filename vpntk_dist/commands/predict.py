@@ -32,7 +32,7 @@ from vpntk_shards import ImageFiles, Reading, open_shards, write_file
 
 logger = logging.getLogger("vpntk")
 #: The most images in a batch, and the most pixels.
-BATCH_IMAGES = 64
+BATCH_IMAGES = 256
 BATCH_PIXELS = 2**19
 #: How many of a folder's files a rank takes in one turn.
 TURN_FILES = 256

@@ -270,10 +270,11 @@ def _samples(batch: Batch) -> Tensors:
 def decode_images(stored: Sequence[bytes | None], size: int, device: torch.device) -> tuple[Tensor, list[bool]]:
     """Images [n, 3, size, size] in [0, 1], and whether each could be read."""
     canvas = torch.zeros(len(stored), size, size, 3, dtype=torch.uint8)
+    rows = canvas.numpy()
     sides = [0] * len(stored)
     for row, data in enumerate(stored):
         if data and (pixels := decode_square(data, size)) is not None:
             side = sides[row] = len(pixels)
-            canvas[row, :side, :side] = torch.from_numpy(pixels)
+            rows[row, :side, :side] = pixels
     images = stretch(canvas.to(device), torch.tensor(sides, dtype=torch.int32).to(device), torch.float32)
     return images, [side > 0 for side in sides]

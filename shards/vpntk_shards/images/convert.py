@@ -139,7 +139,10 @@ def decode_square(data: bytes, size: int) -> np.ndarray | None:
     Returns None for anything that cannot be decoded or is past the pixel limit. Never raises.
     """
     try:
-        image = _decoded(data)
+        values = ordinary.bare_png(data)
+        if values is not None and values.shape[0] == values.shape[1] <= size:
+            return values if values.shape[2] == 3 else values.repeat(3, axis=2)
+        image = _decoded(data) if values is None else as_image(values)
         side = min(image.size)
         if image.width != image.height:
             left = (image.width - side) // 2
@@ -155,7 +158,7 @@ def decode_square(data: bytes, size: int) -> np.ndarray | None:
 
 
 def _decoded(data: bytes) -> Image.Image:
-    """All that `pack` writes takes the short way, without a copy through NumPy."""
+    """All else that `pack` writes takes the short way, without a copy through NumPy."""
     if data.startswith((b"\xff\xd8", b"\x89PNG")):
         with suppress(OSError, UnreadableError):
             image = ordinary.open_image("", data)
@@ -174,7 +177,7 @@ def _hash(picture: Picture) -> int:
 def _look_at(pixels: np.ndarray, picture: Picture, by_type: bool) -> tuple[Trait, int]:
     """The traits of the 8-bit pixels, and their median. `by_type` says that no window or range applied."""
     grid = tuple(slice(None, None, 1 + side // (_GRID + 1)) for side in pixels.shape[:2])
-    some = pixels[grid]
+    some = np.ascontiguousarray(pixels[grid])
     is_deep = picture.full != (0, 255)
     is_scaled = (is_deep or not by_type) and picture.alpha is None
     may_be_padded = is_deep and (by_type or picture.padding is not None)
@@ -184,14 +187,14 @@ def _look_at(pixels: np.ndarray, picture: Picture, by_type: bool) -> tuple[Trait
     is_flat = is_judged and _is_flat(levels) and _is_flat(_sorted_levels(pixels, may_be_padded))
     is_burnt_out = by_type and _overshoots(picture.values[grid])
     found = {
-        Trait.COLOUR: np.abs(some - some[..., :1].astype(np.int16)).mean() >= 1,
+        Trait.COLOUR: np.abs(some - some[..., :1].astype(np.int16)).sum() >= some.size,
         Trait.FRAMES: picture.frames > 1,
         Trait.SCOUT: picture.is_scout,
-        Trait.MASK_LIKE: not is_flat and np.count_nonzero(np.diff(levels)) < _MASK_LEVELS,
+        Trait.MASK_LIKE: not is_flat and np.count_nonzero(levels[1:] != levels[:-1]) < _MASK_LEVELS,
         Trait.FLAT: is_flat,
         Trait.BADLY_SCALED: (is_flat and is_scaled) or is_burnt_out,
     }
-    return Trait(sum(trait for trait, is_there in found.items() if is_there)), int(levels[len(levels) // 2])
+    return Trait(sum(trait.value for trait, is_there in found.items() if is_there)), int(levels[len(levels) // 2])
 
 
 def _sorted_levels(pixels: np.ndarray, may_be_padded: bool) -> np.ndarray:

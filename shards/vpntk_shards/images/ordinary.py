@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import struct
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
@@ -18,6 +19,13 @@ _END_OF_JPEG = b"\xff\xd9"
 _PNG_DEPTH = 24
 _CODE_STREAM = b"\xff\x4f\xff\x51"
 _CODE_STREAM_DEPTH = 42
+# A PNG's signature and the start of its header, the fields that follow, and what goes before and around each chunk.
+_PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
+_PNG_HEADER = struct.Struct(">IIBB")
+_PNG_CHUNK = struct.Struct(">I4s")
+_PNG_FIRST_CHUNK = 33
+_PNG_CHUNK_FRAME = 12
+_PNG_GREY_OR_RGB = (0, 2)
 # What follows the length of a HEIC file's first box. Phones and messengers often name such a file `.jpg`.
 _HEIC_MARKS = (b"ftyphei", b"ftyphev", b"ftypmif")
 
@@ -41,7 +49,31 @@ def is_opaque_8_bit(image: Image.Image, data: bytes) -> bool:
     return image.format in _STORED_AS_IS and not image.has_transparency_data and _depth(image, data) <= 8
 
 
+def bare_png(data: bytes) -> np.ndarray | None:
+    """The values `[h, w, 1 or 3]` of an 8-bit PNG that holds nothing else, as all that vpntk writes do. Otherwise None.
+
+    There is nothing in it for Pillow to apply, and on a small image Pillow takes ten times as long as libpng.
+    """
+    if not data.startswith(_PNG_START):
+        return None
+    import imagecodecs
+
+    try:
+        width, height, bits, colour = _PNG_HEADER.unpack_from(data, len(_PNG_START))
+        start = _PNG_FIRST_CHUNK
+        size, kind = _PNG_CHUNK.unpack_from(data, start)
+        while kind == b"IDAT":
+            start += size + _PNG_CHUNK_FRAME
+            size, kind = _PNG_CHUNK.unpack_from(data, start)
+        is_bare = kind == b"IEND" and bits == 8 and colour in _PNG_GREY_OR_RGB and width * height <= MAX_PIXELS
+        return np.atleast_3d(imagecodecs.png_decode(data)) if is_bare else None
+    except (struct.error, imagecodecs.PngError, ValueError):
+        return None
+
+
 def read(name: str, data: bytes) -> Picture:
+    if (values := bare_png(data)) is not None:
+        return Picture(values=values, full=(0, 255), original=("png", data))
     image = open_image(name, data)
     if (bits := _depth(image, data)) > 8:
         return _deep(image, data, bits)

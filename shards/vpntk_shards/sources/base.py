@@ -194,7 +194,7 @@ class Source:
 
 def read_files(root: Path, names: Sequence[str], rows: Sequence[int]) -> Iterator[bytes]:
     """With the first two arguments bound, the `images` of a source whose names are files."""
-    return (read_image_file(root / names[row]) for row in rows)
+    return (read_image_file(f"{root}/{names[row]}") for row in rows)
 
 
 def _read_some(images: Images, kept: Sequence[int], rows: Sequence[int]) -> Iterable[bytes]:
