@@ -1,14 +1,17 @@
 import errno
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from support import SMALL, charges, exact_sums, flat, pictures
 from vpntk_dist import ShardError, UserError, embed, pack
 from vpntk_dist.commands.checks import neighbours
+from vpntk_dist.common import monitor
 from vpntk_dist.common.tensors import read_tensors
 from vpntk_dist.engine import decoding
 from vpntk_dist.release.release import Release
@@ -43,6 +46,24 @@ def test_images_are_decoded_once_for_two_rounds_and_not_at_all_with_a_cache(shar
     for name, cache, total in [("a", None, 60), ("b", tmp_path / "cache", 120), ("c", tmp_path / "cache", 120)]:
         embed(shards, tmp_path / name, cache=cache, **options)
         assert len(decoded) == total
+
+
+def test_the_profile_splits_the_time_and_tensorboard_gets_only_released_values(shards, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(monitor, "LINE_SECONDS", 1e-9)
+    caplog.set_level("INFO", "vpntk")
+    result = embed(shards, tmp_path / "out", epsilon=1, profile=True, tensorboard=tmp_path / "board", **SMALL)
+    assert "embed, round 1: image 25 of 60" in caplog.text and "images/s, memory" in caplog.text
+    assert all(result.seconds[name] > 0 for name in ("decoding", "extractor", "kernels", "writing"))
+    assert "aten::" in Path(result.trace).read_text() and not Path(result.trace).is_relative_to(tmp_path / "out")
+
+    board = EventAccumulator(str(tmp_path / "board/out")).Reload()
+    curves = {name: [point.value for point in board.Scalars(name)] for name in board.Tags()["scalars"]}
+    release = Release.load(tmp_path / "out")
+    rounds = [flat({view.name: release.sums[view.name] for view in release.recipe.views_of(n)}) for n in (0, 1)]
+    ratios = [float((sums.square().mean() / release.noise_std**2 - 1).clamp_min(0).sqrt()) for sums in rounds]
+    assert curves.keys() == {"embed/budget_share", "embed/signal_to_noise"} and not board.Tags()["images"]
+    assert curves["embed/signal_to_noise"] == pytest.approx(ratios, abs=1e-5) and curves["embed/budget_share"][-1] == 1
+    assert len({point.wall_time for name in curves for point in board.Scalars(name)}) == 1
 
 
 def test_a_dry_run_spends_and_writes_nothing(shards):

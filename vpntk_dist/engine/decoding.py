@@ -26,11 +26,14 @@ from vpntk_shards import ShardError, ShardSet, decode_square
 Columns = dict[str, np.ndarray]
 #: Fewer workers are started where their mappings would pass this size in all. As much again waits to be used.
 MOST_BYTES = 2**31
+MOST_WORKERS = 32
+#: Where the extractor runs on the CPU too.
+CORES_PER_WORKER = 8
 
 
 def default_workers(device: torch.device) -> int:
     """A GPU needs nearly every core to feed it. On a CPU, the extractor needs them."""
-    return cores_per_rank() // 8 if device.type == "cpu" else min(cores_per_rank() - 1, 32)
+    return cores_per_rank() // CORES_PER_WORKER if device.type == "cpu" else min(cores_per_rank() - 1, MOST_WORKERS)
 
 
 def decode_blocks(shards: ShardSet, blocks: Sequence[int], size: int, workers: int, pin: bool) -> Iterator[Tensors]:

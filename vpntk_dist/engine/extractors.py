@@ -2,23 +2,31 @@
 
 import inspect
 import json
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from itertools import pairwise
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.tensors import Tensors
-from vpntk_dist.engine.loss_scaling import with_scaled_gradients
 from vpntk_dist.engine.weights import Weights
 
 POOLED = "pooled"
 #: Stored releases name the layers `stage0`, `stage1`, …
 LAYER = STAGE = "stage"
+#: For a model that does not say how its inputs are normalised.
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
+#: The powers of two to which a row's largest gradient is brought in fp16. The next is tried for rows that overflow.
+_EXPONENTS = (8, 2, -4, -10)
+_SMALLEST_GRADIENT = 2.0**-100
+
+Network = Callable[[Tensor], Sequence[Tensor]]
 
 
 def reads_extractor(source: str) -> bool:
@@ -146,7 +154,8 @@ def _load_transformers(weights: Weights, side: int) -> Extractor:
     config = json.loads(file.read_bytes()) if file.exists() else {}
     patch = getattr(model.config, "patch_size", 1)
     side = patch * max(1, round(side / patch))
-    mean, std = config.get("image_mean", (0.485, 0.456, 0.406)), config.get("image_std", (0.229, 0.224, 0.225))
+    mean = config.get("image_mean", IMAGENET_MEAN)
+    std = config.get("image_std", IMAGENET_STD)
     return TransformersExtractor(model, side, mean, std)
 
 
@@ -158,3 +167,46 @@ def _fold_norms(resnet: nn.Module) -> None:
             if type(conv) is nn.Conv2d and type(norm) is nn.BatchNorm2d:
                 setattr(parent, first, fuse_conv_bn_eval(conv, norm))
                 setattr(parent, second, nn.Identity())
+
+
+def with_scaled_gradients(network: Network, x: Tensor) -> Sequence[Tensor]:
+    """`network(x)` in fp32, for fp32 `x`. No row of its outputs may depend on another row of `x`.
+
+    This is loss scaling for a frozen fp16 network. Each row gets its own power of two, from its own gradient. So no
+    step is skipped, the optimiser knows nothing of it, and it does not matter how a batch is cut among ranks.
+    """
+    return _Scaled.apply(network, x)
+
+
+class _Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, network: Network, x: Tensor) -> tuple[Tensor, ...]:
+        with torch.enable_grad():
+            x = x.detach().requires_grad_()
+            outputs = network(x)
+        ctx.save_for_backward(x, *outputs)
+        return tuple(output.detach().float() for output in outputs)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: Tensor) -> tuple[None, Tensor | None]:
+        x, *outputs = ctx.saved_tensors
+        largest = torch.stack([grad.flatten(1).abs().amax(1) for grad in grads]).amax(0)
+        unit = largest.clamp_min(_SMALLEST_GRADIENT).log2().ceil().neg().exp2()
+        result = torch.full_like(x, torch.nan)
+        for exponent in _EXPONENTS:
+            scale = unit * 2.0**exponent
+            scaled = [(g * _by_row(scale, g)).to(output.dtype) for g, output in zip(grads, outputs, strict=True)]
+            found = torch.autograd.grad(outputs, x, scaled, retain_graph=True)[0] / _by_row(scale, x)
+            result = torch.where(_by_row(_finite(result), x), result, found)
+            if _finite(result).all():
+                break
+        return None, result
+
+
+def _by_row(values: Tensor, like: Tensor) -> Tensor:
+    return values.view(-1, *[1] * (like.ndim - 1))
+
+
+def _finite(rows: Tensor) -> Tensor:
+    return rows.isfinite().flatten(1).all(1)

@@ -28,7 +28,8 @@ def find_weights(name: str, sha256: str | None = None) -> Weights:
             raise UserError(f"This needs local weights with SHA-256 {sha256}. Give their folder with --extractor.")
         name = known
     if Path(name).is_dir():
-        folder, name = Path(name).resolve(), LOCAL
+        folder = Path(name).resolve()
+        name = LOCAL
     else:
         folder, name = _from_hub(name)
     files = sorted(folder.glob("*.safetensors"))

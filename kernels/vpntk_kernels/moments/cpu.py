@@ -78,7 +78,8 @@ def forward(x: Tensor, labels: Tensor, weights: Tensor, classes: int, orders: in
     used = scale > 0
     ratios = [norm[used] ** (-1 / k) for k, norm in enumerate(norms, 1)]
     terms[:, order[used]] = [*ratios, norms[0, used] > (1 if orders == 1 else 0), scale[used]]
-    return sums, *map(torch.from_numpy, (terms[:orders], terms[-2], terms[-1]))
+    *_, normalised, row_scales = terms
+    return sums, *map(torch.from_numpy, (terms[:orders], normalised, row_scales))
 
 
 def _in_order(work: Callable[[int], Result], items: range) -> Iterator[Result]:

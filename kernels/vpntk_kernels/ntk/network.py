@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 LAYER_NORM_EPS = 1e-5
+#: An entry whose square underflows would be missing from the norm, so it must not reach the sums.
+SMALLEST_READOUT = 2.0**-60
 
 
 @dataclass(frozen=True)
@@ -82,8 +84,7 @@ class Network:
         return Operands(
             weights=(first, *(weight.float().clone() for weight in middle)),
             biases=biases,
-            # An entry whose square underflows would be missing from the norm, so it must not reach the sums.
-            readout=torch.where(readout.abs() < 2.0**-60, 0, readout),
+            readout=torch.where(readout.abs() < SMALLEST_READOUT, 0, readout),
             magnitudes=torch.stack([torch.linalg.vector_norm(t, dtype=torch.float64) for t in (first, biases[0])]),
             outputs=len(last),
             layer_norm=self.layer_norm,

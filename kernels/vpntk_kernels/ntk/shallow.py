@@ -25,7 +25,19 @@ from vpntk_kernels.rows.kernel import Groups, group, lift, matmul, members, piec
 
 # The allowance grows with d. Up to this length it shrinks a row by less than bf16's own rounding does.
 LONGEST_ON_CHIP = 512
+# Up to this length, the first product's epilogue takes about as long as its loop.
+LONGEST_SHORT_ROW = 1024
+# The two ways to h differ by at most (d + this) roundings of fp32, with a margin for tensor cores that truncate.
+EXTRA_ROUNDINGS = 8
+TRUNCATION_MARGIN = 1.5
+FP32_EPSILON = 2.0**-23
+# The mask's bits in one word.
+WORD_BITS = 32
 
+# The rows of a trace's `terms`: s, s as it was accumulated (lifted), 1/N², ‖m ⊙ v‖² and ‖x‖² + 1.
+SCALE, LIFTED_SCALE, INVERSE_SQUARE, G_SQUARE, X_SQUARE = map(tl.constexpr, range(5))
+
+_WORD_BITS = tl.constexpr(WORD_BITS)
 _SMALLEST_WEIGHT = tl.constexpr(rounding.SMALLEST_WEIGHT)
 _LARGEST_SQUARE = tl.constexpr(rounding.LARGEST_NTK_SQUARE)
 
@@ -35,7 +47,7 @@ class Trace:
     """What the backward pass needs."""
 
     z: Tensor | None  # fp32 [n, width]
-    terms: Tensor  # fp32 [5, n]: s, s as it was accumulated (lifted), 1/N², ‖m ⊙ v‖², ‖x‖² + 1
+    terms: Tensor  # fp32 [5, n]
     groups: Groups
 
 
@@ -50,9 +62,9 @@ def forward(
     half = x.dtype != torch.float32
     z = weights.new_empty(n, width) if keep or not half or d > LONGEST_ON_CHIP else None
 
-    tile = tiles.product_tile(x, n, width, d, "activate_short" if d <= 1024 else "activate")
+    tile = tiles.product_tile(x, n, width, d, "activate_short" if d <= LONGEST_SHORT_ROW else "activate")
     parts = tile.count(1, width)
-    words = -(-width // 32)
+    words = triton.cdiv(width, WORD_BITS)
     bits = x.new_empty(n, words, dtype=torch.int32)
     squares = x.new_empty(parts, 3, n, dtype=torch.float64)
     pointers = x, matrix, bias, network.readout, bits, squares, z
@@ -60,14 +72,14 @@ def forward(
     launch(_activate, tile.count(n, width), tile, *pointers, n, d, width, words, x.stride(0), WIDE=wide)
 
     terms = weights.new_empty(5, n)
-    slack = 0.0 if z is not None else 1.5 * (d + 8) * 2.0**-23
+    slack = 0.0 if z is not None else TRUNCATION_MARGIN * (d + EXTRA_ROUNDINGS) * FP32_EPSILON
     tile = tiles.Tile(2**14 if tiles.interpreted(x) and n > 2**10 else 256, 1)
     inputs = squares, labels, weights, network.magnitudes, terms, x
     shrink = rounding.HALF_SHRINK if half else rounding.SHRINK
     sizes = n, parts, classes, network.outputs, slack
     launch(_scale, tile.count(n), tile, *inputs, *sizes, SHRINK=shrink, LIFT=lift(x.dtype))
 
-    trace = Trace(z, terms, group(labels, terms[0], classes))
+    trace = Trace(z, terms, group(labels, terms[SCALE.value], classes))
     return _sums(x, bits, trace, network), trace
 
 
@@ -83,7 +95,7 @@ def _sums(x: Tensor, bits: Tensor, trace: Trace, network: Operands) -> Tensor:
     parts = tile.count(1, d)
     out = bias.new_empty(pieces, network.dim)
     rowsums = bias.new_empty(pieces, parts, width) if trace.z is None else None
-    shared = bits, trace.terms[1], groups.order, groups.bounds, network.readout, rowsums, out
+    shared = bits, trace.terms[LIFTED_SCALE.value], groups.order, groups.bounds, network.readout, rowsums, out
     sizes = d, width, bits.shape[1], classes, splits, network.dim
     unlift = 1 / lift(x.dtype)
     launch(_accumulate, pieces * tile.count(width, d), tile, x, matrix, *shared, *sizes, x.stride(0), UNLIFT=unlift)
@@ -140,9 +152,9 @@ def _activate(
     h = tl.where(active, total, 0.0).to(WIDE)
     tl.store(squares + n, tl.sum(tl.where(active, (v * v)[None, :], 0.0), 1), rows_ok)
     tl.store(squares + n + n, tl.sum(h * h, 1), rows_ok)
-    flags = tl.where(active, (1 << (tl.arange(0, N) % 32))[None, :], 0)
-    word = span(part, N // 32)[None, :]
-    packed = tl.sum(tl.reshape(flags, (M, N // 32, 32)), 2)
+    flags = tl.where(active, (1 << (tl.arange(0, N) % _WORD_BITS))[None, :], 0)
+    word = span(part, N // _WORD_BITS)[None, :]
+    packed = tl.sum(tl.reshape(flags, (M, N // _WORD_BITS, _WORD_BITS)), 2)
     tl.store(bits + rows[:, None] * words + word, packed, rows_ok[:, None] & (word < words))
 
 
@@ -185,10 +197,10 @@ def _scale(
     terms += rows
     step = tl.cast(n, tl.int64)
     tl.store(terms, scale, ok)
-    tl.store(terms + step, truncate(scale * LIFT, x.dtype.element_ty), ok)
-    tl.store(terms + 2 * step, 1 / norm_square, ok)
-    tl.store(terms + 3 * step, g_square, ok)
-    tl.store(terms + 4 * step, x_square + 1, ok)
+    tl.store(terms + step * LIFTED_SCALE, truncate(scale * LIFT, x.dtype.element_ty), ok)
+    tl.store(terms + step * INVERSE_SQUARE, 1 / norm_square, ok)
+    tl.store(terms + step * G_SQUARE, g_square, ok)
+    tl.store(terms + step * X_SQUARE, x_square + 1, ok)
 
 
 @triton.jit
@@ -221,8 +233,8 @@ def _accumulate(
     index = tl.program_id(0) // down // parts
     units = span(unit_tile, M)
     j = span(part, N)
-    word = span(unit_tile, M // 32)[None, :]
-    flags = (1 << tl.arange(0, 32))[None, None, :]
+    word = span(unit_tile, M // _WORD_BITS)[None, :]
+    flags = (1 << tl.arange(0, _WORD_BITS))[None, None, :]
     start, stop = piece(bounds, index, classes, splits)
 
     # Sᵀ, not S: with the unpacked mask as the left operand, ptxas serialises Hopper's wgmma instructions.
@@ -288,8 +300,8 @@ def _finish(
             active = values > 0
             hiddens += tl.where(active, s[:, None] * values, 0.0)
         else:
-            packed = tl.load(bits + rows[:, None] * words + (units // 32)[None, :], inside, other=0)
-            active = (packed >> (units % 32).to(tl.int32)[None, :]) & 1 != 0
+            packed = tl.load(bits + rows[:, None] * words + (units // _WORD_BITS)[None, :], inside, other=0)
+            active = (packed >> (units % _WORD_BITS).to(tl.int32)[None, :]) & 1 != 0
         masks += tl.where(active, s[:, None], 0.0)
         scales += s
 

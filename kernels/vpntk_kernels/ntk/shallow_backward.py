@@ -19,7 +19,7 @@ from torch import Tensor
 from vpntk_kernels import tiles
 from vpntk_kernels.launch import launch
 from vpntk_kernels.ntk.network import Operands
-from vpntk_kernels.ntk.shallow import Trace
+from vpntk_kernels.ntk.shallow import G_SQUARE, INVERSE_SQUARE, X_SQUARE, Trace
 from vpntk_kernels.products.kernel import class_matmul
 from vpntk_kernels.rows.kernel import grouped_matmul, matmul, members, span
 
@@ -81,9 +81,9 @@ def _pull(
         values, v, a, pull = _operands(projected, z, small, readout, rows, ok, j, width, root)
         products += tl.where(values > 0, v * a + values * pull, 0.0)
     inner = tl.sum(products, 1)[:, None] + root * tl.load(small + 2 * width, ok, other=0.0)
-    q = inner * tl.load(terms + 2 * step + rows, ok, other=0.0)
-    tl.store(radial + rows, q * tl.load(terms + 3 * step + rows, ok, other=0.0), ok)
-    along_g = q * tl.load(terms + 4 * step + rows, ok, other=0.0)
+    q = inner * tl.load(terms + step * INVERSE_SQUARE + rows, ok, other=0.0)
+    tl.store(radial + rows, q * tl.load(terms + step * G_SQUARE + rows, ok, other=0.0), ok)
+    along_g = q * tl.load(terms + step * X_SQUARE + rows, ok, other=0.0)
 
     for start in range(0, width, N):
         j = start + tl.arange(0, N)[None, :]

@@ -16,6 +16,10 @@ from vpntk_kernels import tiles
 from vpntk_kernels.launch import launch
 
 STEPS_PER_PIECE = 16
+# The bits of an fp32 number that each half precision keeps, and fp16's smallest normal number.
+_BF16_BITS = tl.constexpr(-(2**16))
+_FP16_BITS = tl.constexpr(-(2**13))
+_FP16_SMALLEST = tl.constexpr(2.0**-14)
 
 
 def lift(dtype: torch.dtype) -> float:
@@ -33,10 +37,10 @@ def span(index: tl.tensor, SIDE: tl.constexpr) -> tl.tensor:
 def truncate(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Round fp32 towards zero to a value that `dtype` holds exactly, so that a later cast cannot enlarge it."""
     if dtype == tl.bfloat16:
-        value = (value.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
+        value = (value.to(tl.int32, bitcast=True) & _BF16_BITS).to(tl.float32, bitcast=True)
     elif dtype == tl.float16:
-        value = (value.to(tl.int32, bitcast=True) & -8192).to(tl.float32, bitcast=True)
-        value = tl.where(tl.abs(value) < 2.0**-14, 0.0, value)
+        value = (value.to(tl.int32, bitcast=True) & _FP16_BITS).to(tl.float32, bitcast=True)
+        value = tl.where(tl.abs(value) < _FP16_SMALLEST, 0.0, value)
     return value
 
 

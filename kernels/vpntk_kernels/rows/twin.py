@@ -13,6 +13,8 @@ ALLOWANCE = 1 + (RUN + 3) * 2.0**-24
 _ONES = np.ones(RUN, np.float32)
 # With Σx² between the inverse of this and this, no fourth power overflows, and those that underflow do not matter.
 ORDINARY = 2.0**30
+CPU_CHUNK_ELEMENTS = 2**19
+GPU_CHUNK_ELEMENTS = 2**26
 
 
 def long_on_cpu(x: Tensor) -> bool:
@@ -76,4 +78,4 @@ def group(labels: Tensor, scale: Tensor, classes: int) -> Groups:
 
 def rows_per_chunk(x: Tensor) -> int:
     """How many rows to work on at once: on a CPU, few enough for the temporaries to stay in cache."""
-    return max(1, (2**19 if x.device.type == "cpu" else 2**26) // x.shape[1])
+    return max(1, (CPU_CHUNK_ELEMENTS if x.device.type == "cpu" else GPU_CHUNK_ELEMENTS) // x.shape[1])

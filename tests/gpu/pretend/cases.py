@@ -7,6 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
+from gpu.pretend.counting import classifier_round
 from gpu.pretend.device import counts
 from support import make_shards
 from vpntk_dist import embed, fit, predict, sample
@@ -14,7 +15,7 @@ from vpntk_dist.commands.checks.made_up import on_made_up_images
 from vpntk_dist.commands.sample import least_effort
 from vpntk_dist.common import registry
 from vpntk_dist.common.ranks import Ranks
-from vpntk_dist.engine import preflight
+from vpntk_dist.engine import preflight, reader
 from vpntk_dist.engine.presets import load_preset
 from vpntk_dist.engine.prompts import load_prompt
 from vpntk_dist.engine.training import Trainer
@@ -36,6 +37,7 @@ def all_cases(folder):
     extractor = save_random_extractor(folder / "extractor", "test_resnet")
     presets = registry.PRESETS.names()
     whole = {preset: partial(through_all_steps, preset, extractor, folder / preset) for preset in presets}
+    whole["classifier_round"] = partial(classifier_round, folder / "counting")
     return whole | {fault.__name__: fault for fault in (none_for_a_float, cpu_operand, cpu_pointer, cpu_generator)}
 
 
@@ -53,6 +55,7 @@ def through_all_steps(preset, extractor, folder, card):
     with (
         mock.patch.object(Ranks, "alone", lambda: Ranks(0, 1, card)),
         mock.patch.object(Trainer, "accumulate", watched),
+        mock.patch.object(reader, "CPU_LIMITS", reader.CPU_LIMITS._replace(cached_rows=8)),  # The interpreter is slow.
         on_made_up_images(),
     ):
         common = {"extractor": load_preset(preset).extractor and extractor, "backend": "triton", "batch_size": 6}

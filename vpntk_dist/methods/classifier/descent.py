@@ -10,7 +10,8 @@ from vpntk_dist.methods.classifier.rounds import design_of, step_name
 from vpntk_dist.release.release import Release
 
 #: The step size grows by the first while successive gradients agree, and shrinks by the second where they oppose.
-FASTER, SLOWER = 1.25, 2.0
+FASTER = 1.25
+SLOWER = 2.0
 #: The first step size, times the largest class's share.
 START = 8.0
 
@@ -18,7 +19,8 @@ START = 8.0
 class Descent:
     def __init__(self, release: Release, width: int) -> None:
         self.schedule = schedule = design_of(release.recipe).schedule
-        counts, noise = release.counts(), release.noise(step_name(0)) / math.sqrt(schedule.steps)
+        counts = release.counts()
+        noise = release.noise(step_name(0)) / math.sqrt(schedule.steps)
         #: What each class's samples are multiplied by. It is at most 1.
         self.weights = (max(schedule.evenness * float(counts.min()), schedule.least_units * noise) / counts).clamp_max(
             1
@@ -26,7 +28,8 @@ class Descent:
         #: The part of the head's logits that comes from the classes' sizes, as weighted.
         self.prior = log_prior(release) + self.weights.log()
         counts = counts * self.weights
-        self.count, self.taken = float(counts.sum()), 0
+        self.count = float(counts.sum())
+        self.taken = 0
         self.head = torch.zeros(len(counts), width, dtype=torch.float64)
         self.head[:, -1] = self.prior / schedule.constant
         self.velocity, self.last, self.total = (torch.zeros_like(self.head) for _ in range(3))
@@ -53,7 +56,9 @@ class Descent:
         agreement = float(F.cosine_similarity(gradient.flatten(), self.last.flatten(), 0, 1e-30))
         self.rate = min(self.largest_rate, self.rate * (FASTER if agreement > 0 else SLOWER**agreement))
         self.velocity = self.schedule.momentum * self.velocity - self.rate * gradient
-        self.head, self.last, self.taken = self.head + self.velocity, gradient, self.taken + 1
+        self.head = self.head + self.velocity
+        self.last = gradient
+        self.taken = self.taken + 1
         if self.taken > self.schedule.steps - self.window:
             self.total += self.head
 

@@ -9,11 +9,21 @@ import msgspec
 from vpntk_dist.engine.extractors import POOLED
 from vpntk_dist.release.recipe import Recipe, Setup, SignalSpec, ViewSpec
 
-WAVELETS, ROWS, CONFUSION = "wavelets", "teacher_rows", "teacher_confusion"
+WAVELETS = "wavelets"
+ROWS = "teacher_rows"
+CONFUSION = "teacher_confusion"
 #: Parts of the classifier's share. Its steps get the rest.
-MEAN_SHARES, OUTER_SHARE, CONFUSION_SHARE = (0.02, 0.03), 0.1, 0.02
+MEAN_SHARE = 0.02
+OFFSET_SHARE = 0.03
+OUTER_SHARE = 0.1
+CONFUSION_SHARE = 0.02
 #: Beside an extractor's features, the wavelets' part of each row's squared norm.
 WAVELET_WEIGHT = 0.15
+#: How many of a signal's first coordinates are whitened.
+LEADING = {WAVELETS: 384, POOLED: 1024}
+#: Each step releases a row for each class, so many classes get fewer steps: about this many rows in all.
+MOST_ROWS = 8000
+FEWEST_STEPS = 16
 
 Rounds = list[list[ViewSpec | SignalSpec]]
 
@@ -66,20 +76,20 @@ def classifier_rounds(setup: Setup, share: float, wavelets: bool = True) -> Roun
     parts = []
     for signal, weight in weights.items():
         first, second, outer = (f"teacher_{signal}_{name}" for name in ("mean", "offset", "outer"))
-        part = Part(signal, (first, second), outer, 384 if signal == WAVELETS else 1024, weight)
-        shifted, centred = _centred(replace(part, means=(first,)), "shifted", False), _centred(part, "centred", True)
+        part = Part(signal, (first, second), outer, LEADING[signal], weight)
+        shifted = _centred(replace(part, means=(first,)), "shifted", False)
+        centred = _centred(part, "centred", True)
         own = share / len(weights)
-        rounds[0] += [ViewSpec(first, "mean", own * MEAN_SHARES[0], signal, by_class=False)]
-        rounds[1] += [shifted, ViewSpec(second, "mean", own * MEAN_SHARES[1], shifted.name, by_class=False)]
+        rounds[0] += [ViewSpec(first, "mean", own * MEAN_SHARE, signal, by_class=False)]
+        rounds[1] += [shifted, ViewSpec(second, "mean", own * OFFSET_SHARE, shifted.name, by_class=False)]
         rounds[2] += [centred, ViewSpec(outer, "outer", own * OUTER_SHARE, centred.name, by_class=False)]
         parts.append(part)
-    return rounds + head_rounds(setup, share * (1 - sum(MEAN_SHARES) - OUTER_SHARE), parts)
+    return rounds + head_rounds(setup, share * (1 - (MEAN_SHARE + OFFSET_SHARE) - OUTER_SHARE), parts)
 
 
 def head_rounds(setup: Setup, share: float, parts: Sequence[Part]) -> Rounds:
     """The steps and the confusion counts, for a preset whose earlier rounds release what `parts` name."""
-    # Each step releases a row for each class, so many classes get fewer steps.
-    schedule = Schedule(steps=max(16, min(Schedule.steps, math.ceil(8000 / setup.classes))))
+    schedule = Schedule(steps=max(FEWEST_STEPS, min(Schedule.steps, math.ceil(MOST_ROWS / setup.classes))))
     options = msgspec.json.decode(msgspec.json.encode(Design(tuple(parts), schedule)))
     rows = SignalSpec(ROWS, "teacher-rows", tuple(part.signal for part in parts), options)
     each = share * (1 - CONFUSION_SHARE) / schedule.steps

@@ -65,7 +65,8 @@ def _whitening(release: Release, view: str) -> Tensor:
 class Rows(nn.Module):
     def __init__(self, design: Design, widths: Sequence[int]) -> None:
         super().__init__()
-        self.constant, self.widths = design.schedule.constant, list(widths)
+        self.constant = design.schedule.constant
+        self.widths = list(widths)
         self.scales = [math.sqrt(part.weight * (1 - self.constant**2)) for part in design.parts]
         self.parts = nn.ModuleList(map(Standardiser, widths, design.parts))
 
