@@ -1,7 +1,9 @@
 import csv
 import json
+import re
 import subprocess
 import sys
+import warnings
 import zipfile
 from pathlib import Path
 
@@ -12,7 +14,7 @@ from PIL import Image
 from distributed.scoring import predict_and_evaluate
 from distributed.workers import on_ranks
 from support import CLASSES, pictures
-from vpntk_dist import ShardError, UserError, export, inspect, predict
+from vpntk_dist import ShardError, UserError, embed, export, inspect, predict
 from vpntk_dist.commands.predict import as_text
 from vpntk_dist.methods.classifier.model import Classifier
 from vpntk_dist.release.release import Release
@@ -79,6 +81,29 @@ def test_mistakes_are_named(sites, release_of, tmp_path):
         predict(sites / "0", tmp_path / "nothing", tmp_path / "out.csv")
     with pytest.raises(UserError, match="already exists"):
         predict(sites / "0", sites / "shards0", sites / "plan.json")
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("library", ["wavelets", "transformers"])
+def test_an_export_is_an_ordinary_module_on_any_device(library, sites, shards, tmp_path, monkeypatch):
+    release = sites / "0"
+    if library == "transformers":
+        from transformers import Dinov2Config, Dinov2Model
+
+        sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28}
+        Dinov2Model(Dinov2Config(**sizes)).save_pretrained(tmp_path / "dino")
+        release = tmp_path / "release"
+        embed(shards, release, epsilon=1000, preset="features", size=12, extractor=str(tmp_path / "dino"))
+    size = export(release, tmp_path / "export").size
+    monkeypatch.chdir(tmp_path / "export")
+    space = {}
+    with warnings.catch_warnings(action="ignore"):  # Loading is PyTorch's own business.
+        exec(re.search(r"```python\n(.*?)```", Path("README.md").read_text(), re.DOTALL)[1], space)
+    images = torch.rand(3, 3, size, size, generator=torch.Generator().manual_seed(0))
+    expected = Classifier.from_release(Release.load(release))(images)
+    torch.testing.assert_close(space["classifier"].train().eval()(images), expected, atol=1e-2, rtol=1e-3)
+    logits = space["classifier"].to("meta")(images.to("meta"))
+    assert (logits.device.type, logits.shape) == ("meta", (3, 3))
 
 
 def test_plain_pytorch_runs_an_export(sites, release_of, extractor, tmp_path):

@@ -17,8 +17,7 @@ from vpntk_dist.engine.weights import find_weights
 from vpntk_dist.evaluation import fidelity
 from vpntk_dist.evaluation.image_sets import at_most, compare_readings, drawn_places, opened
 from vpntk_dist.evaluation.judges import LARGEST_SIDE, Judge, Predictions
-from vpntk_dist.evaluation.judges import class_indices as class_indices
-from vpntk_dist.evaluation.metrics import score as score
+from vpntk_dist.evaluation.metrics import score
 from vpntk_dist.evaluation.overlap import Overlap, find_overlap
 from vpntk_dist.release.recipe import NO_EXTRACTOR
 from vpntk_dist.release.release import parse_description
@@ -109,14 +108,13 @@ class Evaluation:
         return self.ranks.main(measure)
 
     def scores(self, found: Predictions) -> Json:
+        return self.measures(found) | self.about_judge | {"private": LABEL}
+
+    @property
+    def about_judge(self) -> Json:
         judge = self.judge
-        return self.measures(found) | {
-            "classifier": judge.name,
-            "trained": _how_trained(judge),
-            "extractor": judge.extractor and judge.extractor.name,
-            "size": judge.size,
-            "private": LABEL,
-        }
+        extractor = judge.extractor and judge.extractor.name
+        return {"classifier": judge.name, "trained": _how_trained(judge), "extractor": extractor, "size": judge.size}
 
     @cached_property
     def _of_all_real(self) -> Json:

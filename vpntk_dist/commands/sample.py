@@ -9,6 +9,7 @@ from vpntk_dist.commands.sample_settings import LEAST_EFFORT, SampleOptions, Sam
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.storage import digest, require_new
+from vpntk_dist.engine.card import Custodian
 from vpntk_dist.engine.model import Model
 from vpntk_dist.engine.prompts import Context, load_prompt
 from vpntk_dist.engine.sampling import Draft, Sampler, write_set
@@ -30,6 +31,7 @@ def sample(settings: SampleSettings) -> SampleResult:
     bank = model.prompt.bank_images()
     measures = {} if bank is None else {"bank_nearness": partial(nearness, bank=bank.cpu())}
     form = set_format(model, settings.format, settings.count, settings.effort, **measures)
+    form.custodian = Custodian(**settings.custodian())
     with ranks.monitor(out, settings.tensorboard, settings.trace(out)) as monitor:
         sampler = _sampler(model, settings, ranks)
         chosen = [settings.count, settings.seed, settings.format, settings.effort]

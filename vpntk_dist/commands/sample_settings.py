@@ -27,6 +27,14 @@ class SampleOptions(Reopening, Generating, Seeded, Watched):
     autoencoder: str | None = option(
         "NAME", "for --prompt blend: blend in the latents of this public AutoencoderKL", default=None, may_be_path=True
     )
+    card_description: str | None = option(
+        "TEXT", "for the data set card: what the images show", default=None, free=True
+    )
+    card_license: str | None = option("NAME", "for the card: a licence, such as cc-by-4.0", default=None, free=True)
+    card_contact: str | None = option("TEXT", "for the card: whom a recipient may ask", default=None, free=True)
+
+    def custodian(self) -> dict[str, str | None]:
+        return {"description": self.card_description, "licence": self.card_license, "contact": self.card_contact}
 
 
 class SampleSettings(SampleOptions, Profiled, Command):

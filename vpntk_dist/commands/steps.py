@@ -1,5 +1,6 @@
 """The options of the five steps from images to scores, as `run`, `sweep` and their TOML files give them."""
 
+import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -79,8 +80,13 @@ def flattened(table: Mapping[str, Any]) -> dict[str, Any]:
     for key, value in table.items():
         inner = value.keywords() if isinstance(value, Options) else value
         pairs = {f"{key}.{name}": v for name, v in inner.items()} if isinstance(inner, Mapping) else {key: value}
-        flat |= {name.replace("-", "_"): v for name, v in pairs.items()}
+        flat |= {_setting_name(name): v for name, v in pairs.items()}
     return flat
+
+
+def _setting_name(key: str) -> str:
+    """The table `[card]` holds the `card_` settings, and takes both spellings of licence."""
+    return re.sub(r"^card[._]", "card_", key.replace("-", "_")).replace("card_licence", "card_license")
 
 
 def beside(file: Path, name: str) -> str:

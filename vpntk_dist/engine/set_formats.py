@@ -17,6 +17,7 @@ from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.machine import cores_per_rank
 from vpntk_dist.common.storage import Json, sync, write_json
 from vpntk_dist.engine import features_file
+from vpntk_dist.engine.card import Custodian, tar_members, write_card
 from vpntk_dist.engine.compute import Compute
 from vpntk_dist.engine.feature_map import FeatureMap
 from vpntk_dist.engine.model import Model
@@ -58,6 +59,7 @@ class SetFormat:
         self.model = model
         self.count = count
         self.measures = measures
+        self.custodian = Custodian()
         self.release = model.description["release"]
         self.recipe, _, self.classes = parse_description(self.release, Path("the model"))
         #: How the set was made, for its description.
@@ -131,11 +133,14 @@ def _decoded(png: bytes) -> np.ndarray:
 
 class _Tars(_Images):
     def write(self, folder: Path, shard: int, rows: range, samples: Iterable[Sample]) -> Shard:
-        return write_tar(folder, shard, rows.start, ({"png": data, "cls": b"%d" % label} for data, label in samples))
+        columns = tar_members(self.classes)
+        members = ({"png": data, "cls": b"%d" % label, **columns[label]} for data, label in samples)
+        return write_tar(folder, shard, rows.start, members)
 
     def describe(self, folder: Path, tars: Sequence[Shard], kept: Sequence[Sample]) -> None:
         super().describe(folder, tars, kept)
         write_manifest(tars, folder, self.classes, extra=self.origin, grey=self.recipe.channels == 1)
+        write_card(folder, self.release, self.count, True, self.custodian)
 
 
 class _Folders(_Images):
@@ -153,6 +158,7 @@ class _Folders(_Images):
     def describe(self, folder: Path, tars: Sequence[Shard], kept: Sequence[Sample]) -> None:
         super().describe(folder, tars, kept)
         write_json(folder / FOLDERS, "synthetic folders", {"classes": self.classes, "count": self.count, **self.origin})
+        write_card(folder, self.release, self.count, False, self.custodian)
 
 
 class _Features(SetFormat):

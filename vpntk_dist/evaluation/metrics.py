@@ -12,6 +12,7 @@ from vpntk_dist.common.storage import Json
 
 #: Deviations on either side of a 95% interval.
 Z_95 = NormalDist().inv_cdf(0.975)
+_SHARE_STEPS = 1000
 
 
 def score(scores: Tensor, labels: Tensor, classes: Sequence[str]) -> Json:
@@ -52,6 +53,39 @@ def intervals(scores: Tensor, labels: Tensor, classes: Sequence[str]) -> Json:
         "auroc": _area(scores, labels) if len(members) > 1 else None,
         "recall": {name: bounds.get(name) for name in classes},
     }
+
+
+def of_noisy_counts(table: Tensor, noise_std: float, classes: Sequence[str]) -> Json:
+    """Accuracy and recalls from counts [true class, label given] with that noise on each.
+
+    Their intervals cover both the noise and the draw of the images.
+    """
+    size = len(classes)
+    right = table.diagonal()
+    wrong = table.sum(1) - right
+    variance = noise_std**2
+    accuracy, *bounds = _noisy_share(right.sum(), wrong.sum(), size * variance, size * (size - 1) * variance)
+    recalls = {
+        name: _noisy_share(right[label], wrong[label], variance, (size - 1) * variance)
+        for label, name in enumerate(classes)
+    }
+    return {
+        "accuracy": accuracy,
+        "recall": {name: recall for name, (recall, *_) in recalls.items()},
+        "intervals": {"accuracy": bounds, "recall": {name: own for name, (_, *own) in recalls.items()}},
+    }
+
+
+def _noisy_share(right: Tensor, wrong: Tensor, right_variance: float, wrong_variance: float) -> list[float]:
+    """The likeliest share r, and Fieller's interval: where (1 − r)·right − r·wrong is within reach of zero.
+
+    Without noise it is Wilson's.
+    """
+    r = torch.linspace(0, 1, _SHARE_STEPS + 1, dtype=torch.float64)
+    variance = (right + wrong).clamp_min(1) * r * (1 - r) + (1 - r) ** 2 * right_variance + r**2 * wrong_variance
+    misfit = ((1 - r) * right - r * wrong).square() / variance.clamp_min(1e-30)
+    plausible = r[misfit <= misfit.min() + Z_95**2]
+    return [round(float(share), 3) for share in (r[misfit.argmin()], plausible.min(), plausible.max())]
 
 
 def wilson(share: float, count: float) -> list[float]:

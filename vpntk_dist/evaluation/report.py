@@ -9,29 +9,39 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
-from vpntk_dist.common.storage import Json, write_bytes
+from vpntk_dist.common.storage import Json, read_json, write_bytes
 from vpntk_dist.engine import features_file
 from vpntk_dist.engine.model import read_description
 from vpntk_dist.engine.set_formats import FOLDERS, PREVIEW_CLASSES, sheet
+from vpntk_dist.evaluation.evidence import evidence_html
 from vpntk_dist.privacy.calibration import SENSITIVITY, WEAK_EPSILON, epsilon_for
 from vpntk_shards import decode_square, folder_name, open_shards
 
 _ROWS = 2
 #: Images up to this side are shown without loss, and twice as many to a row.
 _SMALL = 64
-_COLUMNS = {
+#: The headings of what is scored.
+SCORED = {
     "synthetic": "trained on synthetic data",
     "real": "trained on real data",
     "classifier": "the release's classifier",
 }
+#: Beside a run's public model, if `--publish-scores` was given.
+TEST_COUNTS = "test-counts.json"
+TEST_COUNTS_KIND = "test counts"
 
 
-def write_report(path: Path, model: Path, synthetic: Path, scores: Json | None = None) -> None:
-    """Without `scores`, the page is made from public files alone. With `synthetic` and `real` ones, it is private."""
+def write_report(
+    path: Path, model: Path, synthetic: Path, scores: Json | None = None, counts: Json | None = None
+) -> None:
+    """Without `scores`, the page is made from public files alone. With `synthetic` and `real` ones, it is private.
+
+    `counts` are published scores, as `read_test_counts` gives them.
+    """
     description = read_description(model)
     release = description["release"]
     is_images = not (synthetic / features_file.DESCRIPTION).exists()
-    columns = [(title, scores[key]) for key, title in _COLUMNS.items() if scores and key in scores]
+    columns = [(title, scores[key]) for key, title in SCORED.items() if scores and key in scores]
     parts = [one for one in (scores or {}).values() if isinstance(one, dict)]
     pages = Environment(loader=PackageLoader("vpntk_dist.evaluation", ""), autoescape=True, undefined=StrictUndefined)
     page = pages.get_template("report.html").render(
@@ -40,16 +50,22 @@ def write_report(path: Path, model: Path, synthetic: Path, scores: Json | None =
         is_images=is_images,
         sheets=_sheets(synthetic, release["classes"][:PREVIEW_CLASSES], release["size"]) if is_images else {},
         curve=_curve(description["losses"]),
+        counts=counts,
+        published=[(SCORED[name], one) for name, one in counts["scores"].items()] if counts else [],
         scores=scores,
         columns=columns,
         columns_without_overlap=[(title, (one.get("overlap") or {}).get("without") or {}) for title, one in columns],
         pretrained=[one for one in parts if "as_many_real" in one],
-        evidence="",
+        evidence=evidence_html(scores["evidence"]) if scores and "evidence" in scores else "",
         overlap=_about_training(scores, "overlap"),
         copies=_worst_case(_about_training(scores, "copies"), release),
         weak=release["epsilon"] > WEAK_EPSILON,
     )
     write_bytes(path, page.encode())
+
+
+def read_test_counts(path: Path) -> Json:
+    return read_json(path, TEST_COUNTS_KIND, ["scores", "judge", "epsilon", "delta", "unit"])
 
 
 def _about_training(scores: Json | None, key: str) -> Json | None:

@@ -61,6 +61,9 @@ def declares_classes(keywords: Mapping[str, Any]) -> bool:
     return Options.of(keywords).declares_classes
 
 
+_SYNTHETIC_FOLDERS = "folders.json"
+
+
 def splits(source: str | Path) -> set[str]:
     """Which of `train`, `valid` and `test` a source offers without further options. Empty if it has no splits."""
     path = Path(source).expanduser()
@@ -85,6 +88,9 @@ def kind_of(folder: Path, options: Options) -> tuple[Kind, Listing]:
     if is_celeba(folder) and options.label_column is None and (options.labels is None or options.task is not None):
         return "celeba", Listing(folder, [], [])
     listing = list_folder(folder)
+    # A synthetic set's table is for Hugging Face, and holds joint classes in parts.
+    if options.labels is None and not has_columns and _SYNTHETIC_FOLDERS in listing.others:
+        return "folders", listing
     names_a_table = options.labels is not None and options.labels.is_file()
     if not names_a_table and parquet.files_by_split(listing):
         return "parquet", listing

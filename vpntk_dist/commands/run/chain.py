@@ -26,7 +26,15 @@ from vpntk_shards import open_shards, source_state
 
 logger = logging.getLogger("vpntk")
 #: What the steps make.
-SHARDS, TEST, RELEASE, MODEL, SYNTHETIC, SCORES = "shards", "test", "release", "model", "synthetic", "scores"
+SHARDS = "shards"
+TEST = "test"
+RELEASE = "release"
+MODEL = "model"
+SYNTHETIC = "synthetic"
+SCORES = "scores"
+#: What only `run` makes.
+CLASSIFIER = "classifier"
+COUNTS = "counts"
 #: In a step's recorded options, the digest of the files that it read.
 STATE = "state"
 
@@ -65,7 +73,9 @@ class Chain:
 
     def pack(self) -> tuple[str | Path, str | Path | None]:
         """The training shards, and the test shards if there are any. This spends nothing."""
-        ranks, inputs, options = self.ranks, self.inputs, self.steps.pack
+        ranks = self.ranks
+        inputs = self.inputs
+        options = self.steps.pack
         real: str | Path | None = None if options.test_fraction is None else self.place(TEST)
         shards = self._packed(inputs.source, SHARDS, options, test_out=real)
         if real is None and (found := ranks.main(lambda: inputs.find_test(shards, options))):
@@ -76,7 +86,8 @@ class Chain:
 
     def rehearse(self, shards: str | Path, real: str | Path | None) -> None:
         """Find all other mistakes that can be known before the charge, by fitting and sampling a made-up release."""
-        ranks, steps = self.ranks, self.steps
+        ranks = self.ranks
+        steps = self.steps
         ranks.main(lambda: checked_guarantee(open_shards(shards), steps.embed))
         if not ranks.main(self.place(MODEL).exists):
             packings = [{"shards": str(place)} for place in (shards, real) if place is not None]

@@ -7,22 +7,29 @@ from pathlib import Path
 
 from vpntk_dist.commands import command
 from vpntk_dist.commands.evaluate_settings import FROM_PRETRAINED, EvaluateOptions
+from vpntk_dist.commands.export import export
+from vpntk_dist.commands.inspection import inspect
 from vpntk_dist.commands.run import run_folder
-from vpntk_dist.commands.run.chain import MODEL, SYNTHETIC, Chain
+from vpntk_dist.commands.run.chain import CLASSIFIER, COUNTS, MODEL, RELEASE, SYNTHETIC, Chain
 from vpntk_dist.commands.run.handover import write_run_readme
-from vpntk_dist.commands.run.inputs import Inputs
+from vpntk_dist.commands.run.inputs import Inputs, is_packed
 from vpntk_dist.commands.run.output_folder import claimed
 from vpntk_dist.commands.run.rehearsal import check_judge, prompt_of
-from vpntk_dist.commands.run.scoring import Scoring
+from vpntk_dist.commands.run.scoring import Scoring, check_publishing
 from vpntk_dist.commands.run.settings import RunResult, RunSettings
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.ranks import Ranks
+from vpntk_dist.common.storage import Json, read_json, write_json
+from vpntk_dist.engine.card import Custodian, write_card
 from vpntk_dist.engine.presets import load_preset
 from vpntk_dist.engine.prompts import load_prompt
-from vpntk_dist.evaluation.report import write_report
+from vpntk_dist.evaluation.report import read_test_counts, write_report
+from vpntk_dist.methods.classifier.rounds import has_classifier
+from vpntk_dist.release.release import Release
 
 logger = logging.getLogger("vpntk")
 REPORT = "report.html"
+CARD = "card.json"
 
 
 @command(RunSettings)
@@ -47,18 +54,26 @@ def run(settings: RunSettings) -> RunResult:
 
 def _run(chain: Chain, settings: RunSettings) -> RunResult:
     ranks = chain.ranks
-    public = chain.inputs.out / "public"
+    publishing = settings.guarantee_of_scores()
     shards, test = chain.pack()
     chain.rehearse(shards, test)
+    if publishing:
+        ranks.main(lambda: check_publishing(chain, shards, test, publishing))
     chain.synthesise(shards)
-    ranks.main(lambda: _write_public_pages(chain))
+    ranks.main(lambda: _export(chain))
+    ranks.main(lambda: _write_pages(chain))
+    public = chain.inputs.out / "public"
     if test is None:
         logger.warning("There are no test images, so nothing is scored. Run again with --test.")
         return RunResult(public=str(public), report=str(public / REPORT))
     with ExitStack() as stack:
-        scores = Scoring(chain, settings, shards, test, stack).private_scores()
+        scoring = Scoring(chain, settings, shards, test, stack)
+        scores = scoring.private_scores()
+        if publishing:
+            scoring.publish(publishing)
+            ranks.main(lambda: _write_pages(chain))
     report = chain.folder.private / REPORT
-    ranks.main(lambda: write_report(report, chain.place(MODEL), chain.place(SYNTHETIC), scores))
+    ranks.main(lambda: write_report(report, chain.place(MODEL), chain.place(SYNTHETIC), scores, _counts(chain)))
     return RunResult(
         scores["synthetic"],
         real_accuracy=scores["real"]["accuracy"],
@@ -89,7 +104,34 @@ def _check_further_judges(chain: Chain, settings: RunSettings) -> None:
         check_judge(EvaluateOptions(classifier=judge, extractor=settings.judge_extractor))
 
 
-def _write_public_pages(chain: Chain) -> None:
+def _export(chain: Chain) -> None:
+    """An extractor that PyTorch cannot export leaves the rest of the hand-over whole."""
+    if chain.place(CLASSIFIER).exists():
+        return
+    release = Release.load(chain.place(RELEASE))
+    if has_classifier(release.recipe) and len(release.classes) > 1:
+        logger.info("Making %s", chain.place(CLASSIFIER))
+        try:
+            export(chain.place(RELEASE), chain.place(CLASSIFIER), extractor=chain.steps.fit.extractor)
+        except UserError as error:
+            logger.warning("The classifier is not handed over. %s", error)
+
+
+def _write_pages(chain: Chain) -> None:
+    """The public README, report and card. The custodian's words are kept until a rerun gives others."""
     public = chain.inputs.out / "public"
-    write_report(public / REPORT, chain.place(MODEL), chain.place(SYNTHETIC))
-    write_run_readme(public)
+    synthetic = chain.place(SYNTHETIC)
+    file = chain.folder.private / CARD
+    kept = read_json(file, "card", Custodian._fields) if file.exists() else {}
+    given = chain.steps.sample.custodian()
+    custodian = Custodian(**{name: kept.get(name) if text is None else text for name, text in given.items()})
+    write_json(file, "card", custodian._asdict())
+    if chain.makes_images:
+        found = inspect(synthetic)
+        write_card(synthetic, found["release"], found["count"], is_packed(synthetic), custodian)
+    write_report(public / REPORT, chain.place(MODEL), synthetic, counts=_counts(chain))
+    write_run_readme(public, custodian)
+
+
+def _counts(chain: Chain) -> Json | None:
+    return read_test_counts(chain.place(COUNTS)) if chain.place(COUNTS).exists() else None

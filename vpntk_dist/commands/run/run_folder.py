@@ -22,10 +22,19 @@ PLACES = {
     "model": "public/model",
     "synthetic": "public/synthetic",
     "scores": "private/scores.json",
+    "counts": "public/test-counts.json",
+    "classifier": "public/classifier",
 }
-_CHAIN = ("shards", "release", "model", "synthetic", "scores")
 #: The outputs that are made from each output.
-_LATER = {made: _CHAIN[place + 1 :] for place, made in enumerate(_CHAIN)} | {"test": ("scores",)}
+_LATER = {
+    "shards": ("release", "classifier", "model", "synthetic", "scores", "counts"),
+    "test": ("scores", "counts"),
+    "release": ("classifier", "model", "synthetic", "scores", "counts"),
+    "model": ("synthetic", "scores", "counts"),
+    "synthetic": ("scores", "counts"),
+    "scores": (),
+    "counts": (),
+}
 _DESCRIPTIONS = {"release": ("release.json", "release"), "model": ("model.json", "model")}
 _ELSEWHERE = "A run into another --out makes a second release, and its ε adds to the first."
 
@@ -119,6 +128,8 @@ class RunFolder:
 def _advice(made: str) -> str:
     if made in ("shards", "release"):
         return f"Repeat the first command on the first data. {_ELSEWHERE}"
+    if made == "counts":
+        return "Repeat the first command, or remove it. Scores that are published again are charged again."
     return "Repeat the first command, or remove it and what was made from it: that costs no privacy."
 
 

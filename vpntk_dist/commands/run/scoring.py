@@ -1,25 +1,36 @@
-"""A run's scores on real test images. They are private."""
+"""A run's scores on real test images: the exact ones, which are private, and noisy counts, which may be published."""
 
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import cached_property, partial
 from pathlib import Path
 
+import numpy as np
+import torch
+
 from vpntk_dist.commands.evaluate import Evaluation
 from vpntk_dist.commands.evaluate_settings import FROM_PRETRAINED, EvaluateSettings
-from vpntk_dist.commands.run.chain import RELEASE, SCORES, STATE, SYNTHETIC, Chain
+from vpntk_dist.commands.run.chain import COUNTS, RELEASE, SCORES, STATE, SYNTHETIC, Chain
+from vpntk_dist.commands.run.handover import total_of
 from vpntk_dist.commands.run.inputs import absolute
 from vpntk_dist.commands.run.settings import RunSettings
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.storage import Json, read_json, write_json
+from vpntk_dist.engine.compute import Compute
 from vpntk_dist.engine.weights import find_weights
+from vpntk_dist.evaluation.evidence import gather_evidence
 from vpntk_dist.evaluation.judges import PRETRAINED, Predictions, classifier_predictions
+from vpntk_dist.evaluation.metrics import of_noisy_counts
+from vpntk_dist.evaluation.report import TEST_COUNTS_KIND
 from vpntk_dist.methods.classifier.model import Classifier
 from vpntk_dist.methods.classifier.rounds import has_classifier
+from vpntk_dist.privacy.calibration import Guarantee
+from vpntk_dist.privacy.counts import counts_ledger, release_counts
+from vpntk_dist.privacy.ledger_search import find_ledger
 from vpntk_dist.release.release import Release
-from vpntk_shards import source_state
+from vpntk_shards import open_shards, source_state
 
 logger = logging.getLogger("vpntk")
 _KIND = "score file"
@@ -52,11 +63,41 @@ class Scoring:
         }
         if has_classifier(self.release.recipe):
             parts["classifier"] = lambda: self._evaluation.measures(self._classified)
+        parts["evidence"] = lambda: self.ranks.main(self._evidence)
         for name, measure in parts.items():
             if name not in scores and (found := measure()):
                 scores[name] = found
                 self._save(scores)
         return scores
+
+    def publish(self, guarantee: Guarantee) -> None:
+        """Charge the test images' ledger for noisy confusion counts, unless they were published before."""
+        self.chain.step(
+            COUNTS, self._made_with() | {"publish_scores": guarantee.epsilon}, lambda: self._count(guarantee)
+        )
+
+    def _count(self, guarantee: Guarantee) -> None:
+        judged = {"synthetic": self._evaluation.predictions}
+        if has_classifier(self.release.recipe):
+            judged["classifier"] = self._classified
+        self.ranks.main(lambda: self._write_counts(judged, guarantee))
+
+    def _write_counts(self, judged: dict[str, Predictions], guarantee: Guarantee) -> None:
+        test = self._evaluation.test
+        classes = self.release.classes
+        labelled = [_in_stored_order(found, test.manifest.count) for found in judged.values()]
+        noisy = release_counts(test, labelled, len(classes), guarantee)
+        tables = dict(zip(judged, torch.from_numpy(noisy.tables), strict=True))
+        published = {
+            **asdict(guarantee),
+            "noise_std": noisy.noise_std,
+            "classes": list(classes),
+            "judge": self._evaluation.about_judge,
+            "confusion": {name: table.tolist() for name, table in tables.items()},
+            "scores": {name: of_noisy_counts(table, noisy.noise_std, classes) for name, table in tables.items()},
+            "record": noisy.record,
+        }
+        write_json(self.chain.place(COUNTS), TEST_COUNTS_KIND, published)
 
     def _made_with(self) -> Json:
         given = self.chain.inputs.test
@@ -78,6 +119,20 @@ class Scoring:
         classifier = Classifier.from_release(self.release, self.chain.steps.fit.extractor)
         return classifier_predictions(classifier, self.release.classes, self._evaluation.test, self.ranks)
 
+    def _evidence(self) -> Json:
+        """Test images stand for outsiders only if chance alone kept them out of the release."""
+        steps = self.chain.steps
+        return gather_evidence(
+            self.chain.place(RELEASE),
+            str(self.judging.train),
+            None if steps.pack.test_fraction is None else self.judging.test,
+            self.judging.synthetic,
+            extractor=steps.fit.extractor,
+            cache=steps.embed.cache,
+            compute=Compute(self.ranks.device, steps.embed.backend, steps.embed.precision),
+            brief=True,
+        )
+
     def _further_judges(self) -> list[str]:
         """Images that were made through a pretrained network are meant for one, so by default they meet two."""
         asked = self.settings.also_judge
@@ -92,6 +147,35 @@ class Scoring:
         most = self.judging.judge_images or FURTHER_IMAGES
         judging = replace(self.judging, classifier=judge, extractor=extractor, judge_images=most, fidelity=0)
         return Evaluation(judging, self.ranks, self._stack).of_synthetic()
+
+
+def check_publishing(chain: Chain, shards: str | Path, test: str | Path | None, guarantee: Guarantee) -> None:
+    """Refuse now what the test images' ledger would refuse after the release was paid for."""
+    if test is None:
+        raise UserError("--publish-scores needs test images. Give --test or --test-fraction.")
+    train = open_shards(shards)
+    if len(train.manifest.classes) == 1:
+        raise UserError("With one class, every label is right. Leave --publish-scores out.")
+    if chain.place(COUNTS).exists():
+        return
+    ledger = counts_ledger(open_shards(test), guarantee, write=False)
+    options = chain.steps.embed
+    if chain.place(RELEASE).exists() or ledger.path != find_ledger(train, options, options.guarantee(), False).path:
+        return
+    both = replace(guarantee, epsilon=total_of([guarantee, options.guarantee()])["epsilon"])
+    if not ledger.preview(both, options.budget)["within_budget"]:
+        raise UserError(
+            f"The training and the test images share the ledger {ledger.path}, and the release and the scores together "
+            f"(ε = {both.epsilon:.4g}) pass its budget. Lower --epsilon or --publish-scores."
+        )
+
+
+def _in_stored_order(found: Predictions, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Every test image's class and the label that it got. Both are −1 for an unreadable one."""
+    truths, labels = torch.full((2, count), -1)
+    truths[found.places] = found.labels
+    labels[found.places] = found.scores.argmax(1)
+    return truths.numpy(), labels.numpy()
 
 
 def _is_available(extractor: str, judge: str) -> bool:

@@ -1,6 +1,7 @@
 """The settings and the results of `run` and `demo`."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,6 +15,7 @@ from vpntk_dist.commands.sample_settings import MAX_COUNT, SampleOptions
 from vpntk_dist.commands.steps import STEPS, Steps, beside, find_setting, flattened, read_toml
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.options import Options, option
+from vpntk_dist.privacy.calibration import MAX_EPSILON, MIN_EPSILON, Guarantee
 
 
 class RunSettings(PackOptions, EmbedOptions, FitOptions, SampleOptions, EvaluateOptions, Command):
@@ -39,6 +41,13 @@ class RunSettings(PackOptions, EmbedOptions, FitOptions, SampleOptions, Evaluate
         high=MAX_COUNT,
     )
     fit_batch_size: int | None = option("N", "fit's --batch-size", default=None, low=1, high=2**24)
+    publish_scores: float | None = option(
+        "EPSILON",
+        "publish noisy scores on the test images, at this cost to the test images' own ledger",
+        default=None,
+        low=MIN_EPSILON,
+        high=MAX_EPSILON,
+    )
     also_judge: Sequence[str] | None = option(
         "NAME,…",
         "further judges for the report (default: both, for images from a release that has an extractor)",
@@ -83,6 +92,12 @@ class RunSettings(PackOptions, EmbedOptions, FitOptions, SampleOptions, Evaluate
     @property
     def names_a_count(self) -> bool:
         return self.count is not None or "sample.count" in flattened(self.by_step or {})
+
+    def guarantee_of_scores(self) -> Guarantee | None:
+        """It has the release's δ, unit and adjacency."""
+        if self.publish_scores is None:
+            return None
+        return replace(self.of_steps().embed.guarantee(), epsilon=self.publish_scores)
 
     def of_steps(self) -> Steps:
         names = {name for kind in STEPS.values() for name in kind.settings()}

@@ -1,9 +1,16 @@
-"""Each class's recall at several ε, from trials of the classifier on a sample of the real images. It is private."""
+"""What each class would be worth at several ε, from a sample of the real images. It is private.
+
+With labels, that is the recall in trials of the classifier. Without them there is nothing to be right about, and it
+is the variety: the share of the images' variance that a noisy covariance keeps. Noise alone gives eigenvalues up to
+2·reach, and of a direction with the variance v > reach, the share 1 − reach² / v² is found again (Benaych-Georges
+and Nadakuditi).
+"""
 
 import heapq
 import math
 import random
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -19,17 +26,24 @@ from vpntk_dist.methods.classifier.rounds import ROWS, classifier_rounds, design
 from vpntk_dist.privacy.calibration import Guarantee
 from vpntk_dist.release.recipe import COUNT, Preset, Recipe
 from vpntk_dist.release.release import Release
+from vpntk_shards import class_columns
 
 EPSILONS = (0.1, 0.3, 1.0, 3.0, 10.0)
-#: The least recall of each verdict.
+#: The least recall, or variety, of each verdict.
 VERDICTS = {"good": 0.8, "weak": 0.5, "poor": 0.0}
 UNKNOWN = "too few images"
 #: Noise no longer limits a class whose recall is this near to its best.
 NEAR = 0.05
 #: Images in the sample, and with an extractor on a CPU. Every class may give `FOLDS` × 2 in any case.
-SAMPLE, SLOW_SAMPLE = 6000, 1500
+SAMPLE = 6000
+SLOW_SAMPLE = 1500
 #: A trial holds out one part in so many.
 FOLDS = 3
+#: With more classes, only one fold is tried.
+MANY_CLASSES = 100
+#: Variety is that of the pixels at this side, from a covariance that gets this share of the budget.
+VARIETY_SIDE = 8
+VARIETY_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -41,10 +55,13 @@ class Census:
 
 
 def take_census(reader: Reader, unit: str) -> Census:
-    shards, classes = reader.shards, len(reader.shards.manifest.classes)
+    shards = reader.shards
+    classes = len(shards.manifest.classes)
     slow = reader.feature_map.recipe.extractor is not None and reader.device.type == "cpu"
-    most, chance = max(2 * FOLDS, (SLOW_SAMPLE if slow else SAMPLE) // classes), random.Random(0)
-    units, images = [0.0] * classes, [0] * classes
+    most = max(2 * FOLDS, (SLOW_SAMPLE if slow else SAMPLE) // classes)
+    chance = random.Random(0)
+    units = [0.0] * classes
+    images = [0] * classes
     heaps: list[list[tuple[float, bytes]]] = [[] for _ in range(classes)]
     for block in range(len(shards.blocks)):
         for sample in shards.read(block):
@@ -57,7 +74,8 @@ def take_census(reader: Reader, unit: str) -> Census:
 
 class Forecaster:
     def __init__(self, reader: Reader, census: Census) -> None:
-        self.census, self.classes = census, reader.shards.manifest.classes
+        self.census = census
+        self.classes = reader.shards.manifest.classes
         self.recipe = _tried_recipe(reader.feature_map.recipe, len(self.classes))
         self.feature_map = FeatureMap(self.recipe, len(self.classes), reader.feature_map.compute)
         if self.recipe.extractor:
@@ -67,30 +85,16 @@ class Forecaster:
         self.seconds_per_image = 0.0
 
     def by_class(self, guarantee: Guarantee) -> list[Json]:
-        epsilons = sorted({*EPSILONS, guarantee.epsilon})
-        levels = [replace(guarantee, epsilon=epsilon) for epsilon in epsilons]
-        recalls = torch.stack([self._recall(level, trial) for trial, level in enumerate(levels)], 1).tolist()
-        # Less noise does what more images would, so the same trials say how many are needed.
-        growth = [guarantee.sigma / level.sigma for level in levels]
-        return [
-            {
-                "verdict": verdict(recall[epsilons.index(guarantee.epsilon)]),
-                "recall": _rounded(recall[epsilons.index(guarantee.epsilon)]),
-                "images_needed": _needed(recall, [images * factor for factor in growth]),
-                "by_epsilon": [
-                    {"epsilon": epsilon, "verdict": verdict(value), "recall": _rounded(value)}
-                    for epsilon, value in zip(epsilons, recall, strict=True)
-                ],
-            }
-            for recall, images in zip(recalls, self.census.images, strict=True)
-        ]
+        return _outlooks("recall", self._recall, self.census, guarantee)
 
     @torch.no_grad()
     def _read(self, batch_size: int) -> tuple[Tensors, Tensor]:
-        names, device = [part.signal for part in design_of(self.recipe).parts], self.feature_map.compute.device
+        names = [part.signal for part in design_of(self.recipe).parts]
+        device = self.feature_map.compute.device
         stored = [data for sample in self.census.sample for data in sample]
         labels = torch.tensor([label for label, sample in enumerate(self.census.sample) for _ in sample])
-        batches, readable = [], []
+        batches = []
+        readable = []
         for start in range(0, len(stored), batch_size):
             images, flags = decode_images(stored[start : start + batch_size], self.recipe.size, device)
             batches.append(self.feature_map.signals(images, names))
@@ -101,12 +105,17 @@ class Forecaster:
     @torch.no_grad()
     def _recall(self, guarantee: Guarantee, seed: int) -> Tensor:
         """On held-out images, and NaN for a class that has too few. A small sample is tried on every fold."""
-        classes, device = len(self.classes), self.feature_map.compute.device
-        right, tried, units = torch.zeros(classes), torch.zeros(classes), torch.tensor(self.census.units)
-        for fold in range(min(len(self.labels) - 1, FOLDS if classes <= 100 else 1)):
+        classes = len(self.classes)
+        device = self.feature_map.compute.device
+        units = torch.tensor(self.census.units)
+        right = torch.zeros(classes)
+        tried = torch.zeros(classes)
+        for fold in range(min(len(self.labels) - 1, FOLDS if classes <= MANY_CLASSES else 1)):
             is_held = torch.arange(len(self.labels)) % FOLDS == fold
-            held, used = is_held.nonzero()[:, 0], (~is_held).nonzero()[:, 0]
-            labels, start = self.labels[used], time.perf_counter()
+            held = is_held.nonzero()[:, 0]
+            used = (~is_held).nonzero()[:, 0]
+            labels = self.labels[used]
+            start = time.perf_counter()
             stands_for = (units / labels.bincount(minlength=classes))[labels]
             signals = {name: rows[used.to(device)] for name, rows in self.signals.items()}
             blank = Release(self.recipe, guarantee, self.classes, {})
@@ -119,6 +128,60 @@ class Forecaster:
             right += self.labels[held][votes == self.labels[held]].bincount(minlength=classes)
             tried += self.labels[held].bincount(minlength=classes)
         return torch.where(self.labels.bincount(minlength=classes) >= FOLDS, right / tried, torch.nan)
+
+
+def has_labels(classes: Sequence[str]) -> bool:
+    """Whether there is anything to tell apart. Conditions alone, such as a site, need not show in the images."""
+    columns = class_columns(classes)
+    return len(set(columns.get("label", ()) if columns else classes)) > 1
+
+
+def variety_by_class(census: Census, guarantee: Guarantee, channels: int) -> list[Json]:
+    spectra = [_spectrum(sample, channels) for sample in census.sample]
+
+    def kept(level: Guarantee, _: int) -> Tensor:
+        shares = []
+        for variances, units in zip(spectra, census.units, strict=True):
+            noise = level.noise_std / (max(units, 1) * math.sqrt(VARIETY_SHARE))
+            reach = noise * math.sqrt(len(variances) / 2)
+            shares.append((variances * (1 - (reach / variances) ** 2).clamp_min(0)).sum())
+        return torch.stack(shares)
+
+    return _outlooks("variety", kept, census, guarantee)
+
+
+def _spectrum(sample: Sequence[bytes], channels: int) -> Tensor:
+    """Each principal direction's share of the variance. NaN if there are too few images, or all are alike."""
+    images, readable = decode_images(sample, VARIETY_SIDE, torch.device("cpu"))
+    rows = (images.mean(1) if channels == 1 else images)[torch.tensor(readable, dtype=torch.bool)].flatten(1).double()
+    if len(rows) < FOLDS:
+        return torch.full((rows.shape[1],), torch.nan, dtype=torch.float64)
+    variances = torch.linalg.eigvalsh(rows.T.cov()).clamp_min(0)
+    return variances / variances.sum()
+
+
+def _outlooks(
+    name: str, measure: Callable[[Guarantee, int], Tensor], census: Census, guarantee: Guarantee
+) -> list[Json]:
+    """`measure` gives each class's figure under a guarantee, from a trial's number."""
+    epsilons = sorted({*EPSILONS, guarantee.epsilon})
+    asked = epsilons.index(guarantee.epsilon)
+    levels = [replace(guarantee, epsilon=epsilon) for epsilon in epsilons]
+    by_class = torch.stack([measure(level, trial) for trial, level in enumerate(levels)], 1).tolist()
+    # Less noise does what more images would, so the same trials say how many are needed.
+    growth = [guarantee.sigma / level.sigma for level in levels]
+    return [
+        {
+            "verdict": verdict(values[asked]),
+            name: _rounded(values[asked]),
+            "images_needed": _needed(values, [images * factor for factor in growth]),
+            "by_epsilon": [
+                {"epsilon": epsilon, "verdict": verdict(value), name: _rounded(value)}
+                for epsilon, value in zip(epsilons, values, strict=True)
+            ],
+        }
+        for values, images in zip(by_class, census.images, strict=True)
+    ]
 
 
 def verdict(recall: float) -> str:
@@ -163,8 +226,11 @@ def try_classifier(
     feature_map: FeatureMap, blank: Release, signals: Tensors, labels: Tensor, units: Tensor, seed: int = 0
 ) -> Release:
     """What `blank` might hold, if each of these rows stood for so many `units`."""
-    recipe, release = feature_map.recipe, replace(blank, sums={}, memo={})
-    known, noise, most = dict(signals), torch.Generator().manual_seed(seed), float(units.max())
+    recipe = feature_map.recipe
+    release = replace(blank, sums={}, memo={})
+    known = dict(signals)
+    noise = torch.Generator().manual_seed(seed)
+    most = float(units.max())
     for round in recipe.rounds:
         specs = recipe.views_of(round)
         feature_map.adapt(release, round)

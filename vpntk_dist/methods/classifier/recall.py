@@ -12,20 +12,23 @@ REACH = 1.96
 
 
 def class_recall(release: Release) -> dict[str, Json]:
-    """By class: `recall`, and `low` and `high`, its 95% interval under the noise. Empty without a classifier.
+    """By class: `recall`, and `low` and `high`, its 95% interval under the noise. Empty if nothing is classified.
 
     It is measured on the images that the classifier learnt from. For a merged release, it is that of the sites' own
     classifiers, each on its own images.
     """
-    if CONFUSION not in release.sums:
+    if CONFUSION not in release.sums or len(release.classes) == 1:
         return {}
     cells, counts = (release.sums[view] / release.recipe.view(view).scale for view in (CONFUSION, COUNT))
-    right, variance, count_variance = cells.diagonal(), release.noise(CONFUSION) ** 2, release.noise(COUNT) ** 2
+    right = cells.diagonal()
+    wrong = cells.sum(1) - right
+    variance = release.noise(CONFUSION) ** 2
+    wrong_variance = (len(cells) - 1) * variance
     # The right and the wrong add up to the count. The gap is shared out by each one's variance.
-    wrong, wrong_variance = cells.sum(1) - right, (len(cells) - 1) * variance
-    total_variance = variance + wrong_variance + count_variance
+    total_variance = variance + wrong_variance + release.noise(COUNT) ** 2
     gap = (counts[:, 0] - right - wrong) / total_variance
-    right, wrong = right + gap * variance, wrong + gap * wrong_variance
+    right = right + gap * variance
+    wrong = wrong + gap * wrong_variance
     # Fieller's interval: the recalls r at which (1 − r)·right − r·wrong is within reach of zero.
     r = torch.linspace(0, 1, 1001, dtype=torch.float64)[:, None]
     spread = (1 - r) ** 2 * variance + r**2 * wrong_variance
