@@ -73,6 +73,13 @@ class Extractor(nn.Module):
     def run(self, x: Tensor, layers: list[int], pool: bool) -> tuple[Tensor | None, list[Tensor]]:
         raise NotImplementedError
 
+    def last_layer(self) -> int:
+        """The number of its deepest layer."""
+        raise NotImplementedError
+
+    def _blank(self) -> Tensor:
+        return self.mean.expand(1, 3, self.side, self.side)
+
 
 class TimmExtractor(Extractor):
     def run(self, x: Tensor, layers: list[int], pool: bool) -> tuple[Tensor | None, list[Tensor]]:
@@ -83,20 +90,29 @@ class TimmExtractor(Extractor):
         last, maps = self.model.forward_intermediates(x, indices=layers)
         return self.model.forward_head(last), maps
 
+    def last_layer(self) -> int:
+        return len(self.model.forward_intermediates(self._blank(), intermediates_only=True)) - 1
+
 
 class TransformersExtractor(Extractor):
     def run(self, x: Tensor, layers: list[int], pool: bool) -> tuple[Tensor | None, list[Tensor]]:
-        takes = inspect.signature(self.model.forward).parameters
-        options: dict[str, Any] = {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in takes else {}
-        if self.model.config.model_type == "vit_mae":  # It shuffles its patches by sorting this, even to mask none.
-            patches = (self.side // self.model.config.patch_size) ** 2
-            options["noise"] = torch.arange(patches, device=x.device, dtype=torch.float32).expand(len(x), -1)
-        output = self.model(pixel_values=x, output_hidden_states=bool(layers), **options)
+        output = self._output(x, bool(layers))
         last = output.last_hidden_state
         # The model's own pooler is avoided: checkpoints often lack its weights, which would then be random.
         grid = self._as_map(last)
         pooled = last[:, 0] if last.numel() > grid.numel() else grid.mean((2, 3))
         return pooled if pool else None, [self._as_map(output.hidden_states[layer]) for layer in layers]
+
+    def last_layer(self) -> int:
+        return len(self._output(self._blank(), with_layers=True).hidden_states) - 1
+
+    def _output(self, x: Tensor, with_layers: bool) -> Any:
+        takes = inspect.signature(self.model.forward).parameters
+        options: dict[str, Any] = {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in takes else {}
+        if self.model.config.model_type == "vit_mae":  # It shuffles its patches by sorting this, even to mask none.
+            patches = (self.side // self.model.config.patch_size) ** 2
+            options["noise"] = torch.arange(patches, device=x.device, dtype=torch.float32).expand(len(x), -1)
+        return self.model(pixel_values=x, output_hidden_states=with_layers, **options)
 
     @staticmethod
     def _as_map(hidden: Tensor) -> Tensor:

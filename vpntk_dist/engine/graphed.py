@@ -44,32 +44,45 @@ def _recorded(trainer: Trainer, engine: DdpEngine) -> Step:
     rows = trainer.pieces[0]
     noise = trainer.noise(rows, 0).clone()
 
-    def accumulate() -> Tensor:
-        return trainer.accumulate(lambda _: noise)
+    replay = as_graph(lambda: trainer.accumulate(lambda _: noise), engine.optimizer)
+    if replay is None:
+        return trainer.step
 
+    def step(number: int) -> Tensor:
+        noise.copy_(trainer.noise(rows, number))
+        loss = replay()
+        engine.optimizer.param_groups[0]["lr"] = trainer.learning_rate(number)
+        engine.optimizer.step()
+        return loss
+
+    return step
+
+
+def as_graph(backward: Callable[[], Tensor], optimizer: torch.optim.Optimizer) -> Callable[[], Tensor] | None:
+    """Record a function that leaves gradients with the optimiser and gives the loss. None if it cannot be recorded.
+
+    A replay reads the same tensors, and overwrites the gradients in place, so they must never be cleared.
+    """
     side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         with tuning():
-            accumulate()
-        waits = _waits_for_device(accumulate)
+            backward()
+        waits = _waits_for_device(backward)
     torch.cuda.current_stream().wait_stream(side)
-    engine.optimizer.zero_grad()
+    optimizer.zero_grad()
     if waits:
         logger.debug("A step waits for the device, so it is not recorded as a CUDA graph.")
-        return trainer.step
+        return None
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        loss = accumulate()
+        loss = backward()
 
-    def step(number: int) -> Tensor:
-        noise.copy_(trainer.noise(rows, number))
-        graph.replay()  # Overwrites the gradients in place, so they are never cleared.
-        engine.optimizer.param_groups[0]["lr"] = trainer.learning_rate(number)
-        engine.optimizer.step()
+    def replay() -> Tensor:
+        graph.replay()
         return loss.clone()
 
-    return step
+    return replay
 
 
 def _waits_for_device(work: Callable[[], object]) -> bool:

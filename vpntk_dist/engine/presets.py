@@ -46,7 +46,8 @@ def resolve(
     weights = spec = None
     if extractor and any(map(is_deep, views)):
         weights = find_weights(extractor)
-        spec = ExtractorSpec(weights.name, weights.sha256, max(setup.size, preset.least_side))
+        side = max(min(setup.size, preset.most_side or setup.size), preset.least_side)
+        spec = ExtractorSpec(weights.name, weights.sha256, side)
     scale = (1 - preset.count_share) / sum(view.share for view in views)
     views = [ViewSpec(COUNT, COUNT, preset.count_share), *(replace(v, share=v.share * scale) for v in views)]
     if len({view.name for view in views}) < len(views):

@@ -15,6 +15,9 @@ VIEWS.add(_in("engine.views", {"count": "Count", "mean": "Mean", "outer": "Outer
 VIEWS.add(_in("engine.ntk", {"ntk": "Ntk", "module-ntk": "ModuleNtk"}))
 
 # vpntk
+PRESETS.add(_in("methods.vpntk.rounds", {"vpntk": "VPNTK"}))
+SIGNALS.add(_in("methods.vpntk.signals", {"textures": "Textures", "positions": "Positions", "bands": "BandShape"}))
+PROMPTS.add(_in("methods.vpntk.pixels", {"pixels": "Pixels"}))
 PRESETS.add(_in("methods.vpntk.paper", {"paper": "PAPER"}))
 PROMPTS.add(_in("methods.vpntk.paper", {"shift": "Shift"}))
 PROMPTS.add(_in("methods.vpntk.latent", {"latent": "Latent"}))

@@ -123,3 +123,5 @@ class Preset:
     count_share: float = 0.01
     #: With more, the release or its fit would outgrow an ordinary machine.
     most_classes: int = 1000
+    #: If given, larger images are reduced to this side for the extractor.
+    most_side: int | None = None

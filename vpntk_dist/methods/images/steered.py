@@ -67,6 +67,8 @@ class Steering:
     reach: float = 2.0
     #: How freely it moves the white noise, beside the few numbers that change the whole image.
     pliancy: float = 0.2
+    #: What a row's noise is multiplied by. Below 1, images lie nearer to their class's mean.
+    temperature: float = 1.0
 
 
 STEERING = Steering()
@@ -104,7 +106,7 @@ class Steered(Prompt):
         self.layout = nn.Parameter(torch.zeros(canvas.width))
 
     @classmethod
-    def start(cls, context: Context) -> Self:
+    def start(cls, context: Context, steering: Steering = STEERING) -> Self:
         release = context.release
         require_views(release, "steered", rounds.CLASS_OUTER)
         classifier = Classifier.from_release(release, balanced=True)
@@ -115,7 +117,7 @@ class Steered(Prompt):
             "size": release.recipe.size,
             "channels": release.recipe.channels,
             "bank": len(bank),
-            "design": asdict(STEERING),
+            "design": asdict(steering),
             "teacher": classifier.config,
             "sites": [[len(site.chosen), len(site.scales)] for site in sites],
         }
@@ -157,6 +159,8 @@ class Steered(Prompt):
         sites = (torch.special.ndtr(site) > self.shares[labels, :-1]).sum(1)
         mean, inverse_deviation = self.whitening
         picture = F.normalize((self._layouts(labels, shapes) - mean) * inverse_deviation, dim=1)
+        picture = picture * self.steering.temperature
+        latent = latent * self.steering.temperature
         if not self.training and self.steering.reach:
             latent = latent + self._step(labels, sites, picture, latent)
         images, traits = self._paint(labels, sites, picture, latent)

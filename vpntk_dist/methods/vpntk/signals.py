@@ -1,0 +1,131 @@
+"""What the `vpntk` preset computes from an image, besides pooled features and wavelets. Constants are its options."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from vpntk_dist.common import seeds
+from vpntk_dist.engine.denoise import frequencies
+from vpntk_dist.engine.signals import Signal
+from vpntk_dist.engine.views import unit
+from vpntk_dist.methods.images.spectrum import Spectrum
+from vpntk_dist.release.recipe import Recipe, SignalSpec
+
+#: Keeps the deviation of a constant channel differentiable. It is part of the stored format, as are the next two.
+_LEAST_VARIANCE = 1e-6
+#: Frequencies up to this many half-cycles an image form the first band. Each further band is half an octave.
+_FIRST_BAND = 2
+#: The variance that rounding to 8 bits gives a pixel, roughly. No band is taken to hold less.
+_ROUNDING = 2e-6
+
+
+def _tokens(layer: Tensor) -> Tensor:
+    """A map [n, channels, h, w] as [n, h·w, channels], standardised at each position, so that none outweighs others."""
+    tokens = layer.float().flatten(2).mT
+    return F.layer_norm(tokens, tokens.shape[-1:])
+
+
+class Textures(Signal):
+    """Each channel's mean and deviation over the image, in some layers, projected at random to `width` numbers.
+
+    The noise in a centre grows with its width, and a noisy centre would use up the norm of the centred rows.
+    """
+
+    costly = True
+    projection: Tensor
+
+    def __init__(self, spec: SignalSpec, shapes: list[tuple[int, ...]], recipe: Recipe) -> None:
+        super().__init__(spec, shapes, recipe)
+        statistics = 2 * sum(shape[0] for shape in shapes)
+        self.register_buffer("projection", seeds.uniform((statistics, spec.options["width"]), recipe.seed, spec.name))
+
+    def forward(self, *layers: Tensor) -> Tensor:
+        statistics = []
+        for tokens in map(_tokens, layers):
+            deviations = (tokens.var(1, correction=0) + _LEAST_VARIANCE).sqrt()
+            statistics.append(unit(tokens.mean(1)))
+            statistics.append(unit(deviations - deviations.mean(1, keepdim=True)))
+        return unit(torch.cat(statistics, 1) @ self.projection)
+
+
+class Positions(Signal):
+    """What sets each place apart from the rest of the image, in some layers: [n, channels, grid, grid]."""
+
+    costly = True
+    compact = True
+
+    def forward(self, *layers: Tensor) -> Tensor:
+        grid = self.spec.options["grid"]
+        maps = []
+        for layer in layers:
+            tokens = _tokens(layer)
+            departures = (tokens - tokens.mean(1, keepdim=True)).mT.reshape(layer.shape)
+            if departures.shape[2:] != (grid, grid):
+                departures = F.adaptive_avg_pool2d(departures, grid)
+            maps.append(unit(departures.flatten(1)))
+        return torch.cat(maps, 1).unflatten(1, (-1, grid, grid))
+
+
+class Bands(nn.Module):
+    """The strength of an image in overlapping bands of its spectrum, on one brightness axis and two colour axes."""
+
+    #: [coefficients, bands]: each coefficient is shared by its two nearest bands. The mean colour is in none.
+    membership: Tensor
+
+    def __init__(self, side: int) -> None:
+        super().__init__()
+        self.spectrum = Spectrum(side)
+        self.count = 1 + int(2 * math.log2(self.spectrum.side / _FIRST_BAND))
+        places = 2 * (frequencies(self.spectrum.side).flatten() / _FIRST_BAND).clamp_min(1).log2()
+        distances = places.clamp_max(self.count - 1)[:, None] - torch.arange(self.count)
+        membership = (1 - distances.abs()).clamp_min(0)
+        membership[0] = 0
+        self.register_buffer("membership", membership, persistent=False)
+
+    def levels(self, images: Tensor) -> Tensor:
+        """The logarithm of each band's amplitude, [n, 3, bands]."""
+        return self._levels(self.spectrum.from_images(images.expand(-1, 3, -1, -1)))
+
+    def shape(self, images: Tensor) -> Tensor:
+        """The levels less the image's contrast, which is the mean level of its brightness."""
+        levels = self.levels(images)
+        return levels - levels[:, :1].mean(2, keepdim=True)
+
+    def limited(self, images: Tensor, ceiling: Tensor) -> Tensor:
+        """The images, with every band that exceeds its level in `ceiling` turned down to it."""
+        spectra = self.spectrum.from_images(images)
+        gains = (ceiling - self._levels(spectra)).clamp_max(0) @ self.membership.T
+        return self.spectrum.to_images(spectra * gains.exp().view_as(spectra))
+
+    def _levels(self, spectra: Tensor) -> Tensor:
+        powers = (spectra.flatten(2) * self.spectrum.side).square() @ self.membership / self.membership.sum(0)
+        return (powers + _ROUNDING).log() / 2
+
+
+class BandShape(Signal):
+    """How the bands' shape departs from a photograph's, in rows that mostly lie within the unit ball.
+
+    Options: the `side`, a photograph's `slope` from band to band and its level on the three `axes`, the `limit` on
+    one departure, and the `usual` one, which gives a row the norm 1.
+    """
+
+    photograph: Tensor
+
+    def __init__(self, spec: SignalSpec, shapes: list[tuple[int, ...]], recipe: Recipe) -> None:
+        super().__init__(spec, shapes, recipe)
+        self.bands = Bands(spec.options["side"])
+        places = torch.arange(self.bands.count) - (self.bands.count - 1) / 2
+        axes = torch.tensor(spec.options["axes"][: recipe.channels])
+        self.register_buffer("photograph", axes[:, None] + spec.options["slope"] * places)
+        self.radius = spec.options["usual"] * math.sqrt(self.photograph.numel())
+
+    def forward(self, images: Tensor) -> Tensor:
+        departures = self.bands.shape(images.float())[:, : len(self.photograph)] - self.photograph
+        limit = self.spec.options["limit"]
+        return departures.clamp(-limit, limit).flatten(1) / self.radius
+
+    def shape_of(self, row: Tensor) -> Tensor:
+        """The shape [channels, bands] that a row stands for."""
+        return self.photograph + self.radius * row.view_as(self.photograph)
