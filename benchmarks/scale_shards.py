@@ -21,7 +21,8 @@ import numpy as np
 from vpntk_shards import Block, Manifest, Shard, decode_square, image_files, open_shards, pack, share_blocks
 
 #: A made-up block has `ROWS` images of about 9 KB, and a shard has `BLOCKS` of them.
-ROWS, BLOCKS = 256, 16
+ROWS = 256
+BLOCKS = 16
 BLOCK_SIZE = ROWS * 9000
 IMAGES_OF_A_PERSON = 16
 

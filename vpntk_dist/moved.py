@@ -56,7 +56,7 @@ MOVED = {
     "privacy.audit": "commands.checks.audit",
     "privacy.neighbours": "commands.checks.neighbours",
     "ranks": "common.ranks",
-    "run_folder": "commands.run.run_folder",
+    "run_folder": "commands.run_folder",
     "seeds": "common.seeds",
     "sites": "commands.sites",
     "sites.merging": "commands.sites",

@@ -69,7 +69,8 @@ def file_hashes(files: Iterable[str | Path]) -> np.ndarray:
 
 def overlap(test: ShardSet, train: ShardSet) -> Overlap:
     """Which samples of `test` are copies of training images, or show a person of the training set."""
-    ours, theirs = shard_hashes(test), shard_hashes(train)
+    ours = shard_hashes(test)
+    theirs = shard_hashes(train)
     by_content = theirs.holds(ours.content) | theirs.holds(ours.stored)
     if ours.persons is None or theirs.persons is None:
         return Overlap(by_content, None)

@@ -192,7 +192,8 @@ def _in_split_folders(store: Store) -> list[str]:
 
 def _scan(choice: _Choice, labels: Labels, options: Options, team: Team) -> _Tally:
     """In each turn, every rank checks one tar. Only rank 0's tally is filled."""
-    store, tally = choice.store, _Tally(choice.store.location, options.person_ids)
+    store = choice.store
+    tally = _Tally(choice.store.location, options.person_ids)
 
     def scan(name: str) -> tuple[Shard, dict[str, _Seen]]:
         def look(sample: Sample, files: Files) -> _Seen:

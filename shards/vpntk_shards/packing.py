@@ -264,7 +264,8 @@ def _resume(spool: Spool, drafts: list[Path], identity: str) -> set[int]:
 
 def _convert(order: _Order, spool: Spool, done: set[int], team: Team) -> None:
     """Decode, check and hash this rank's share of the images."""
-    source, rules = order.source, order.rules
+    source = order.source
+    rules = order.rules
     if not spool.folder.is_dir():
         raise ShardError(f"Rank {team.rank} cannot see {spool.folder.parent}. Put --out on a shared disk.")
     left = [chunk for chunk in order.chunks if chunk not in done]
@@ -290,7 +291,8 @@ def _convert(order: _Order, spool: Spool, done: set[int], team: Team) -> None:
 
 def _place(order: _Order, spool: Spool, draft: Path) -> tuple[list[_Side], PackReport]:
     """Go through what was seen of every row, in order, and give each its side. No image's bytes are needed."""
-    source, rules = order.source, order.rules
+    source = order.source
+    rules = order.rules
     findings = Findings()
     owners = Owners(source.persons, rules.options.no_persons, rules.options.person_ids)
     rows = [array("q") for _ in order.outs]
@@ -398,7 +400,8 @@ def _outputs(out: str | Path, test_out: str | Path | None, test_fraction: float 
         raise ShardError("--test-fraction and --test-out go together. Give both or neither.")
     if not 0 < test_fraction < 1:
         raise ShardError(f"--test-fraction must lie between 0 and 1, such as 0.2, not {test_fraction}.")
-    main, test = free_path(out), free_path(test_out)
+    main = free_path(out)
+    test = free_path(test_out)
     if main.is_relative_to(test) or test.is_relative_to(main):
         raise ShardError("--out and --test-out overlap. Give two separate folders.")
     return [main, test]

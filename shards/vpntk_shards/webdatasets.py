@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import IO, Any, TypeVar
 
 import msgspec
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from .classes import class_indices, excerpt
 from .errors import ShardError
@@ -56,7 +56,7 @@ def named_tars(location: str | Path) -> tuple[str, list[str]] | None:
         raise ShardError(f"{location} has braces in a folder's name. Link the tars into one folder, and give that.")
     try:
         names = [pattern] if path.is_file() else list(islice(braceexpand(pattern), MAX_TARS + 1))
-    except UnbalancedBracesError as error:
+    except ValueError as error:
         raise ShardError(f"The braces in {pattern} do not pair up. Write it like set-{{000..099}}.tar.") from error
     if len(names) > MAX_TARS:
         raise ShardError(f"{pattern} names more than {MAX_TARS:,} tars, which is the limit. Check its range.")

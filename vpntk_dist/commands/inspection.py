@@ -3,9 +3,8 @@
 from contextlib import suppress
 from pathlib import Path
 
-from vpntk_dist.commands import command
+from vpntk_dist.commands import command, run_folder
 from vpntk_dist.commands.inspection_settings import BudgetResult, BudgetSettings, Description, InspectSettings
-from vpntk_dist.commands.run import run_folder
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.storage import FORMAT_VERSION, Json, read_json
 from vpntk_dist.privacy.ledger import Ledger

@@ -18,7 +18,8 @@ def reference() -> str:
     parts = [_HEAD]
     inherited = [setting for step in STEPS.values() for setting in step.settings().values()]
     for name, kind in commands().items():
-        rows, text = flags(kind), summary(kind)
+        rows = flags(kind)
+        text = summary(kind)
         if name == "run":
             rows = [setting for setting in rows if setting not in inherited]
             text += " It also takes the settings of those five."

@@ -111,8 +111,9 @@ class Progress:
         self._is_warm = False
         self._is_even = even
         self._needs_estimate = even
+        start: tuple[float, float] = (time.monotonic(), initial)
         #: When each kind of report was last made, and how much was done by then.
-        self._last = dict.fromkeys(("estimate", "line", "point", "grid"), (time.monotonic(), self.done))
+        self._last = dict.fromkeys(("estimate", "line", "point", "grid"), start)
 
     def __enter__(self) -> Self:
         if profile := _profile():

@@ -58,7 +58,8 @@ def clean_eigenvalues(values: Tensor, noise: float) -> Tensor:
     Noise pushes eigenvalues apart. With s² = noise²·d/2, the best value for the eigenvector of λ is
     λ − 2s²·mean 1/(λ − λⱼ), here with the pole smoothed. A floor keeps a classifier from trusting the least of them.
     """
-    s, gaps = noise * math.sqrt(len(values) / 2), values[:, None] - values
+    s = noise * math.sqrt(len(values) / 2)
+    gaps = values[:, None] - values
     pushed = 2 * s**2 * (gaps / (gaps.square() + 9 * s**2 / len(values))).mean(1)
     cleaned = torch.from_numpy(isotonic_regression((values - pushed).numpy()).x)
     floor = min(s / 4, 0.7 * max(float(values.mean()), 0.1 / len(values)))

@@ -38,10 +38,14 @@ from vpntk_shards import ShardSet, open_shards, overlap
 
 logger = logging.getLogger("vpntk")
 LABEL = "PRIVATE: this was measured on real images, and is outside the guarantee."
-#: The most synthetic images whose nearest real one is sought, and the side at which they are compared.
-MOST_COMPARED, COMPARED_SIDE = 50_000, 32
+#: The most synthetic images whose nearest real one is sought.
+MOST_COMPARED = 50_000
+#: The side at which they are compared.
+COMPARED_SIDE = 32
 #: In brief: the most candidates on each side, synthetic images, and members.
-BRIEF_CANDIDATES, BRIEF_COMPARED, BRIEF_MEMBERS = 500, 1_000, 100_000
+BRIEF_CANDIDATES = 500
+BRIEF_COMPARED = 1_000
+BRIEF_MEMBERS = 100_000
 #: Pairs on the sheet.
 SHOWN = 24
 #: If the members leave more than this many times the noise unexplained, they are not exactly the release's.

@@ -31,13 +31,14 @@ class Pretrained(nn.Module):
 
     mean: Tensor
     std: Tensor
+    model: Any
 
     def __init__(self, weights: Weights, classes: int) -> None:
         import timm
 
         super().__init__()
         try:
-            self.model: Any = timm.create_model(f"local-dir:{weights.folder}", pretrained=True, num_classes=classes)
+            self.model = timm.create_model(f"local-dir:{weights.folder}", pretrained=True, num_classes=classes)
             head = list(self.model.get_classifier().parameters())
         except Exception:  # timm raises many kinds of error for a folder that it cannot read.
             raise UserError(

@@ -35,8 +35,10 @@ from vpntk_dist.privacy.calibration import Guarantee
 from vpntk_dist.privacy.statement import FALSE_POSITIVE_RATE
 from vpntk_shards import ShardSet, shard_hashes
 
-#: The attack on the sums reads this many of a release's numbers: those that vary most among the first candidates.
-NUMBERS, PILOT = 2**15, 128
+#: The attack on the sums reads this many of a release's numbers: those that vary most in a pilot.
+NUMBERS = 2**15
+#: The pilot is so many of the first candidates.
+PILOT = 128
 #: The chance that one end of an interval is wrong.
 TAIL = 0.025
 

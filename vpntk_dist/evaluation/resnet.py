@@ -15,7 +15,9 @@ _MOMENTUM = 0.7
 _ADAM_RATE = 5e-3
 _ADAM_BETAS = (0.8, 0.95)
 #: The polynomial that Muon applies to the singular values, and how often.
-_LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.775, 2.0315
+_LINEAR = 3.4445
+_CUBIC = -4.775
+_QUINTIC = 2.0315
 _ITERATIONS = 3
 #: The side to which the last maps are pooled.
 _GRID = 2

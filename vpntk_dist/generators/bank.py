@@ -17,15 +17,18 @@ from .loading import load_generator
 _logger = logging.getLogger("vpntk")
 _CPU = torch.device("cpu")
 #: The most images that are looked at, and the most bytes that they may take.
-_SURVEY, _SURVEY_BYTES = 4096, 2**30
+_SURVEY = 4096
+_SURVEY_BYTES = 2**30
 #: Images that are looked at for each that may be kept.
 _CHOICE = 8
 #: A class keeps at least so many, even if the classifier takes them for another class.
 _FEWEST = 4
 #: Nearness is measured on so many of a set's first images.
 _MEASURED = 256
-#: They are compared at no more than this side. From this correlation, one picture is plainly a copy of the other.
-_COMPARED_SIDE, _NEAR_COPY = 64, 0.95
+#: They are compared at no more than this side.
+_COMPARED_SIDE = 64
+#: From this correlation, one picture is plainly a copy of the other.
+_NEAR_COPY = 0.95
 
 
 def survey_count(kept: int, side: int) -> int:

@@ -32,7 +32,8 @@ CLASS_NAME = "{class}"
 DEFAULT_CAPTION = f"a photo of {CLASS_NAME}"
 CAPTION_NEEDS_TEXT = "--caption is for a text-to-image pipeline. Give --generator diffusers:NAME, or leave it out."
 #: Images sampled at once. Text-to-image models draw much larger ones.
-_BATCH, _TEXT_BATCH = 16, 4
+_BATCH = 16
+_TEXT_BATCH = 4
 #: Their images are kept at this side, or at the release's if that is larger.
 _KEPT_SIDE = 256
 #: DiT's pipeline always uses this label for "no class", so guidance works only for a model with this many classes.

@@ -17,11 +17,15 @@ _JITTER = 0.35
 _STYLE_PARTS = [3, 9, 4]
 _STYLE_WIDTH = sum(_STYLE_PARTS)
 #: What one deviation of a style's number does: to the colour's logit, and to an entry of the matrix…
-_COLOUR_SPREAD, _MIXING_SPREAD = 0.6, 0.35
+_COLOUR_SPREAD = 0.6
+_MIXING_SPREAD = 0.35
 #: …and to the spectrum's exponent, and the logarithms of its knee and of its stretch.
-_SLOPE_SPREAD, _KNEE_SPREAD, _STRETCH_SPREAD = 0.8, 0.6, 0.4
+_SLOPE_SPREAD = 0.8
+_KNEE_SPREAD = 0.6
+_STRETCH_SPREAD = 0.4
 #: The usual exponent, and the usual knee in cycles per image.
-_SLOPE, _KNEE = 2.1, 2
+_SLOPE = 2.1
+_KNEE = 2
 #: As in photographs, brightness varies more than hue: the first field moves all three channels together.
 _BRIGHTNESS = (0.9, 0.0, 0.0)
 

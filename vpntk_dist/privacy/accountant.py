@@ -33,7 +33,8 @@ EPSILONS = (0.1, 1000)
 LEAST_DELTA = 1e-20
 _BISECTIONS = 10
 #: In log σ: the stride of the search for a bracket, and the precision of the result.
-_STRIDE, _PRECISION = 0.2, 2e-3
+_STRIDE = 0.2
+_PRECISION = 2e-3
 
 
 @dataclass(frozen=True, order=True)
@@ -119,14 +120,18 @@ class _Loss(PrivacyRandomVariable):
     """log P/Q under P, for P = (1 − q) N(0, s²) + q N(up, s²) and Q = (1 − q) N(0, s²) + q N(−down, s²)."""
 
     def __init__(self, s: float, q: float, up: int, down: int) -> None:
-        self.s, self.q, self.up, self.down = s, q, up, down
+        self.s = s
+        self.q = q
+        self.up = up
+        self.down = down
 
     def cdf(self, t: np.ndarray) -> np.ndarray:
         x = self._output(np.asarray(t, np.longdouble)).astype(np.float64)
         return np.longdouble(1 - self.q) * ndtr(x / self.s) + np.longdouble(self.q) * ndtr((x - self.up) / self.s)
 
     def rdp(self, alpha: float) -> float:
-        s, q = self.s, self.q
+        s = self.s
+        q = self.q
         if q == 1:
             return alpha * (self.up + self.down) ** 2 / (2 * s**2)
         # The integrand is smooth, and its peaks, of width s, lie between 0 and 2α.

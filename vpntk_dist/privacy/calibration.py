@@ -15,7 +15,8 @@ from vpntk_dist.common.errors import UserError, require_choice
 #: One unit adds a vector of norm at most 1, so this is how far a neighbouring data set can move the sums.
 SENSITIVITY = {"replace": 2.0, "add-remove": 1.0}
 UNITS = ("image", "person")
-MIN_EPSILON, MAX_EPSILON = 1e-6, 1e8
+MIN_EPSILON = 1e-6
+MAX_EPSILON = 1e8
 WEAK_EPSILON = 20
 
 

@@ -36,7 +36,7 @@ def find_ledger(
     declared = Ledger(place) if (place := named or own) else None
     pictures = Pictures.of(shards)
     with register.locked():
-        sharing = _sharing(pictures, declared and declared.id)
+        sharing = _sharing(pictures, declared.id if declared else None)
         known = [copy for copy, overlap in sharing if overlap.share >= SAME]
         ledger = declared
         if ledger is not None and options.fresh_ledger is not None:
@@ -50,7 +50,7 @@ def find_ledger(
                 _check_new(ledger, shards, own, known)
             ledger = _by_pictures(declared, known)
         _note_others(ledger, sharing)
-        ledger.declared = declared and declared.path
+        ledger.declared = declared.path if declared else None
         ledger.account = _account(ledger, declared, shards, write)
         if write:
             _require_writable(ledger)

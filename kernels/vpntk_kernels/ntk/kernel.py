@@ -42,7 +42,8 @@ def _product(a: Tensor, b: Tensor, bias: Tensor | None = None, gate: Tensor | No
 
 def _last_hidden(z: Tensor, network: Operands) -> tuple[Tensor, Tensor]:
     n, width = z.shape
-    g, a = torch.empty_like(z), torch.empty_like(z)
+    g = torch.empty_like(z)
+    a = torch.empty_like(z)
     tile = tiles.stream_tile(z, n, width, widest=triton.next_power_of_2(width))
     eps = LAYER_NORM_EPS if network.layer_norm else None
     launch(_head, tile.count(n), tile, z, network.readout, g, a, n, width, EPS=eps)

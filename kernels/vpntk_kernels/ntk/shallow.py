@@ -227,7 +227,8 @@ def _accumulate(
     K: tl.constexpr,
 ) -> None:
     # Neighbouring programs take the same columns of x for different units, so x is read from memory once.
-    down, parts = tl.cdiv(width, M), tl.cdiv(d, N)
+    down = tl.cdiv(width, M)
+    parts = tl.cdiv(d, N)
     unit_tile = tl.program_id(0) % down
     part = tl.program_id(0) // down % parts
     index = tl.program_id(0) // down // parts

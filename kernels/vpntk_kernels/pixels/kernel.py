@@ -56,7 +56,8 @@ def _blend(line: tl.tensor, left: tl.tensor, right: tl.tensor, weight: tl.tensor
 @triton.jit
 def _stretch(canvas: tl.tensor, sides: tl.tensor, out: tl.tensor, size: int, M: tl.constexpr, N: tl.constexpr) -> None:
     line = 3 * size
-    across, down = tl.cdiv(line, N), tl.cdiv(size, M)
+    across = tl.cdiv(line, N)
+    down = tl.cdiv(size, M)
     j = tl.program_id(0) % across * N + tl.arange(0, N)[None, :]
     i = tl.program_id(0) // across % down * M + tl.arange(0, M)[:, None]
     image = (tl.program_id(0) // across // down).to(tl.int64)

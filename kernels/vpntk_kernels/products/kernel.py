@@ -89,13 +89,15 @@ def _outer_products(
     N: tl.constexpr,
     K: tl.constexpr,
 ) -> None:
-    across, down = tl.cdiv(q, N), tl.cdiv(p, M)
+    across = tl.cdiv(q, N)
+    down = tl.cdiv(p, M)
     column_tile = tl.program_id(0) % across
     row_tile = tl.program_id(0) // across % down
     index = tl.program_id(0) // across // down
     if TRIANGLE and (column_tile + 1) * N <= row_tile * M:
         return
-    i, j = span(row_tile, M), span(column_tile, N)
+    i = span(row_tile, M)
+    j = span(column_tile, N)
     start, stop = piece(bounds, index, classes, splits)
     out += index.to(tl.int64) * out_stride
 

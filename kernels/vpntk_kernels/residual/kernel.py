@@ -141,7 +141,8 @@ def _accumulate(
     K: tl.constexpr,
 ) -> None:
     # Neighbouring programs take the same part of x for different classes, so x is read from memory once.
-    down, across = tl.cdiv(classes, M), tl.cdiv(d, N)
+    down = tl.cdiv(classes, M)
+    across = tl.cdiv(d, N)
     names = span(tl.program_id(0) % down, M)
     j = span(tl.program_id(0) // down % across, N)
     split = tl.program_id(0) // down // across

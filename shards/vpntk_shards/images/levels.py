@@ -67,7 +67,7 @@ def to_pixels(name: str, picture: Picture, reading: Reading) -> np.ndarray:
         opacity = _between(picture.values[..., picture.alpha, None], (0, picture.full[1])).clip(0, 1)
         pixels = _rounded((pixels if picture.premultiplied else pixels * opacity) + BACKGROUND * (1 - opacity))
     if reading.grey and not is_grey(pixels):
-        pixels = np.atleast_3d(as_image(pixels).convert("L"))
+        pixels = _as_pixels(as_image(pixels).convert("L"))
     return pixels
 
 
@@ -78,7 +78,7 @@ def with_square_pixels(name: str, pixels: np.ndarray, pixel_width: float) -> np.
     height = round(pixels.shape[0] / min(pixel_width, 1))
     width = round(pixels.shape[1] * max(pixel_width, 1))
     check_pixels(f"{name}, by its pixel spacing,", width, height)
-    return np.atleast_3d(as_image(pixels).resize((width, height), Image.Resampling.BILINEAR))
+    return _as_pixels(as_image(pixels).resize((width, height), Image.Resampling.BILINEAR))
 
 
 def padded(pixels: np.ndarray) -> np.ndarray:
@@ -90,7 +90,11 @@ def padded(pixels: np.ndarray) -> np.ndarray:
     side = max(image.size)
     square = Image.new(image.mode, (side, side))
     square.paste(image, ((side - image.width) // 2, (side - image.height) // 2))
-    return np.atleast_3d(square)
+    return _as_pixels(square)
+
+
+def _as_pixels(image: Image.Image) -> np.ndarray:
+    return np.atleast_3d(np.asarray(image))
 
 
 def as_image(pixels: np.ndarray) -> Image.Image:

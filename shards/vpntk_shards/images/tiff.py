@@ -11,7 +11,8 @@ from . import ordinary
 from .picture import Picture, full_range, upright
 
 _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB = range(3)
-_PREMULTIPLIED_ALPHA, _PLAIN_ALPHA = 1, 2
+_PREMULTIPLIED_ALPHA = 1
+_PLAIN_ALPHA = 2
 
 
 def is_tiff(data: bytes) -> bool:

@@ -129,7 +129,8 @@ def peers(work: Work, labels: Tensor, network: Network | None, compiled: bool) -
     others = {}
     if work.op == "residual":
         head = torch.randn(work.classes, work.d, generator=torch.Generator().manual_seed(0)).to(labels.device)
-        ours, closed = partial(_residual_sums, head=head), partial(_closed_residual, head=head)
+        ours = partial(_residual_sums, head=head)
+        closed = partial(_closed_residual, head=head)
     elif network is None:
         ours = moment_sums if work.op == "moments" else outer_sums
         closed = (
@@ -234,7 +235,7 @@ def _closed_outer(x: Tensor, labels: Tensor, weights: Tensor, classes: int, long
     return ((rows * scale[..., None]).to(x.dtype).mT @ rows)[:, i, j] * torch.where(i == j, 1.0, math.sqrt(2))
 
 
-def _residual_sums(x: Tensor, labels: Tensor, weights: Tensor, head: Tensor, classes: int, **backend: str) -> Tensor:
+def _residual_sums(x: Tensor, labels: Tensor, weights: Tensor, head: Tensor, classes: int, **backend: Any) -> Tensor:
     """Takes `classes` as the other sums do, though the head already says it."""
     return residual_sums(x, labels, weights, head, CLIP, **backend)
 

@@ -30,7 +30,8 @@ from vpntk_dist.engine.weights import Weights
 from vpntk_shards import ShardSet, pack, share_blocks
 
 _DISTINCT = 256
-_WIDTH, _HEIGHT = 178, 218
+_WIDTH = 178
+_HEIGHT = 218
 #: The batches that each of the usual loader's workers has under way, as PyTorch's default has it.
 _PREFETCH = 2
 

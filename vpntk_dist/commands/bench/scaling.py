@@ -103,7 +103,7 @@ def _measure(trial: Trial, ranks: Ranks) -> list[Json]:
     folder = Path(trial.folder)
     release = folder / "embed-warm"
     model = folder / "model"
-    extractor = {"extractor": trial.extractor}
+    extractor: Json = {"extractor": trial.extractor}
 
     def run_pack(count: int, out: Path) -> object:
         return pack(folder / str(count) / "images", out, keep_links=True, team=Ranks.join())

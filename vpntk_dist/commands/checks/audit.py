@@ -39,8 +39,10 @@ _PERSON_IMAGES = 4
 _MANY_CLASSES = 12
 _FEW_CANARIES = ("white", "black", "in several classes")
 _UNEVEN_COUNTS = (2000, 20)
-#: Allowances for rounding: in the sums, and in an extractor that meets an image at another place in its batch.
-_SUMMING, _MOVING = 1e-4, 2e-2
+#: The allowance for rounding in the sums.
+_SUMMING = 1e-4
+#: That for an extractor that meets an image at another place in its batch.
+_MOVING = 2e-2
 #: How far a view's noise may lie from the numbers that were drawn for it, in units of its deviation.
 _NOISE_ERROR = 0.05
 #: A correct run strays this many standard errors about once in 10⁹ times.

@@ -45,7 +45,8 @@ _MEMORY_PER_VALUE = 8
 #: The most that a tar's headers, its padding and a PNG's frame add to an image's bytes.
 _DISK_OVERHEAD = 6000
 #: The two rounds of a rival's charge.
-_TRAINING, _RESULT = 0, 1
+_TRAINING = 0
+_RESULT = 1
 
 
 @dataclass(frozen=True)

@@ -23,11 +23,15 @@ from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.storage import Json, read_json, write_json
 
 logger = logging.getLogger("vpntk")
-RECORD, KIND = "compare.json", "comparison record"
+RECORD = "compare.json"
+KIND = "comparison record"
 EMPTY: Json = {"made": {}}
 #: What only a rival makes: its charge's name, its noisy result, and a classifier.
-CHARGE, RESULT, CLASSIFIER = "charge.json", "result.safetensors", "classifier"
-SCORES, COST = "scores.json", "cost.json"
+CHARGE = "charge.json"
+RESULT = "result.safetensors"
+CLASSIFIER = "classifier"
+SCORES = "scores.json"
+COST = "cost.json"
 _PUBLIC = (RELEASE, MODEL, SYNTHETIC, CLASSIFIER)
 _COST_KIND = "cost record"
 #: Memory is looked at this often.

@@ -24,8 +24,10 @@ from vpntk_shards import ShardSet, shard_hashes
 SIZE = 64
 #: An extractor is never fed at less than this side.
 LEAST_SIDE = 64
-#: Small images that are drawn or converted at once, and those that are held at full size.
-CHUNK, BATCH = 1024, 64
+#: Small images that are drawn or converted at once.
+CHUNK = 1024
+#: Images that are held at full size.
+BATCH = 64
 
 
 def units_of(shards: ShardSet, unit: str) -> np.ndarray:

@@ -14,7 +14,8 @@ from vpntk_dist.common.options import option
 from vpntk_dist.privacy.calibration import SENSITIVITY, UNITS
 from vpntk_dist.privacy.options import Budgeted
 
-MAX_COUNT, MAX_STEPS = 200_000, 100_000
+MAX_COUNT = 200_000
+MAX_STEPS = 100_000
 _OWN = ("source", "out", "methods", "test", "test_labels", "dry_run")
 
 

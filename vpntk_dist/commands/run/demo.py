@@ -5,8 +5,7 @@ from pathlib import Path
 import numpy as np
 from sklearn.datasets import load_digits
 
-from vpntk_dist.commands import command
-from vpntk_dist.commands.run import run_folder
+from vpntk_dist.commands import command, run_folder
 from vpntk_dist.commands.run.output_folder import claimed
 from vpntk_dist.commands.run.run import run
 from vpntk_dist.commands.run.settings import DemoSettings, RunResult

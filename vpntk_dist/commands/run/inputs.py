@@ -21,7 +21,9 @@ class Inputs:
     out: Path
 
     def check(self, steps: Steps) -> None:
-        source, test, packing = self.source, self.test, steps.pack
+        source = self.source
+        test = self.test
+        packing = steps.pack
         for path in (source, test):
             if path is not None and "://" not in str(path) and not Path(path).exists():
                 raise UserError(f"{path} does not exist. Check the path.")
@@ -58,7 +60,8 @@ class Inputs:
 
     def find_test(self, shards: str | Path, packing: PackOptions) -> tuple[str | Path, PackOptions] | None:
         """Where the test images are, if there are any, and how to pack them into the training set's classes."""
-        source, test = self.source, self.test
+        source = self.source
+        test = self.test
         images = source if test is None else test
         if is_packed(images):
             return None if test is None else (test, PackOptions())

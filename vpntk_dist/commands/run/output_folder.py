@@ -12,7 +12,8 @@ from vpntk_dist.common.storage import Json, read_json, require_new, write_json
 @contextmanager
 def claimed(out: Path, record: str, kind: str, empty: Json, ranks: Ranks) -> Iterator[None]:
     """Lock a new folder, or one that has `private/RECORD` of this kind. A failure that made nothing leaves nothing."""
-    private, existed = out / "private", out.exists()
+    private = out / "private"
+    existed = out.exists()
     lock = private / "lock"
 
     def begin() -> None:

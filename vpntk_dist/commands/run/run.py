@@ -5,11 +5,10 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from vpntk_dist.commands import command
+from vpntk_dist.commands import command, run_folder
 from vpntk_dist.commands.evaluate_settings import FROM_PRETRAINED, EvaluateOptions
 from vpntk_dist.commands.export import export
 from vpntk_dist.commands.inspection import inspect
-from vpntk_dist.commands.run import run_folder
 from vpntk_dist.commands.run.chain import CLASSIFIER, COUNTS, MODEL, RELEASE, SYNTHETIC, Chain
 from vpntk_dist.commands.run.handover import write_run_readme
 from vpntk_dist.commands.run.inputs import Inputs, is_packed

@@ -16,7 +16,8 @@ from vpntk_dist.engine.presets import load_preset
 from vpntk_dist.engine.prompts import load_prompt
 from vpntk_dist.release.recipe import NO_EXTRACTOR
 
-RECORD, KIND = "sweep.json", "sweep record"
+RECORD = "sweep.json"
+KIND = "sweep record"
 _STEP_OF = {SHARDS: "pack", RELEASE: "embed", MODEL: "fit", SYNTHETIC: "sample", SCORES: "evaluate"}
 _PUBLIC = (RELEASE, MODEL, SYNTHETIC)
 #: The prompt's settings that are always in a model's key. One that is added to them would rename every model.

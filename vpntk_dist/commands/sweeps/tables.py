@@ -16,7 +16,10 @@ from vpntk_dist.common.storage import Json, write_bytes
 NOT_RUN = "not run"
 _NOTE = "Private: measured on real test images, and outside the guarantee. Accuracy in percent, mean ± deviation."
 #: The plot, in inches.
-_WIDTH, _MARGINS, _ROW_HEIGHT, _MOST_HEIGHT = 8, 1.6, 0.28, 60
+_WIDTH = 8
+_MARGINS = 1.6
+_ROW_HEIGHT = 0.28
+_MOST_HEIGHT = 60
 #: Different judges never share a column.
 _COLUMNS = {
     "cnn": "CNN from scratch",

@@ -44,7 +44,8 @@ class Classifier(nn.Module):
     def __init__(self, config: Json, extractor: str | None = None) -> None:
         """`extractor` says where the extractor's weights are, if its name is not enough."""
         super().__init__()
-        self.config, self._where = config, extractor
+        self.config = config
+        self._where = extractor
         self.shape = shape = msgspec.convert(config, Shape)
         self.scattering = Scattering(shape.channels)
         self.rows = nn.ModuleList(Rows(shape.design, shape.widths) for _ in range(shape.sites))
@@ -60,7 +61,8 @@ class Classifier(nn.Module):
                 f"This release (--preset {recipe.preset}) holds no classifier: only new releases of --preset images "
                 "and --preset features do. Use fit and sample, and train a classifier on the synthetic set."
             )
-        design, sites = design_of(recipe), release.sources
+        design = design_of(recipe)
+        sites = release.sources
         widths = tuple(release.sums[part.means[0]].shape[1] for part in design.parts)
         deep = recipe.extractor if any(part.signal == POOLED for part in design.parts) else None
         shape = Shape(design, widths, len(release.classes), len(sites), recipe.size, recipe.channels, deep)

@@ -21,7 +21,8 @@ CONSTANT = 0.1
 #: The weights are averaged from this part of the steps on.
 AVERAGED_FROM = 0.7
 #: The step size is the largest at which all noise moves a logit by `LOGIT_NOISE`, and at most `RATE` on the mean.
-LOGIT_NOISE, RATE = 2.5, 80
+LOGIT_NOISE = 2.5
+RATE = 80
 #: Covers the rounding of Opacus's fp32 norms and sums.
 SHRINK = 1 - 1e-4
 #: The most values of per-sample gradients that are held at once.

@@ -15,18 +15,25 @@ from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.methods.rivals.generator import Generator, half_side, signed
 from vpntk_dist.methods.rivals.mechanism import Mechanism, Rival, clipped
 
-#: The most generated images in a step, and m / n.
-BATCH, DEBIAS = 50, 0.2
-#: The cost is the squared distance of pixels and of one-hot labels times `LABEL`. `ENTROPY` is for each pixel.
-LABEL, ENTROPY, ITERATIONS = 15, 0.01, 10
+#: The most generated images in a step.
+BATCH = 50
+#: m / n.
+DEBIAS = 0.2
+#: The cost is the squared distance of pixels and of one-hot labels times this.
+LABEL = 15
+#: For each pixel.
+ENTROPY = 0.01
+ITERATIONS = 10
 #: The gradient is measured in this norm for each image and pixel, which nearly always clips it.
 CLIP = 0.1
 #: Adam's first rate, times the root of the number of steps: how far noise alone would carry a weight.
-REACH, NETWORK_REACH = 0.6, 0.25
+REACH = 0.6
+NETWORK_REACH = 0.25
 #: From this side the noisy gradient is smoothed, as a convolutional generator would smooth it.
 SMOOTH_FROM = 16
 #: Floors that keep the iteration from dividing by zero, and fp32 from slow subnormal numbers.
-_LEAST_EXPONENT, _LEAST_MASS = -100, 1e-20
+_LEAST_EXPONENT = -100
+_LEAST_MASS = 1e-20
 
 
 def train(mechanism: Mechanism) -> Callable[[Tensor], Tensor]:

@@ -15,12 +15,19 @@ from vpntk_dist.methods.rivals.generator import half_side
 from vpntk_dist.methods.rivals.mechanism import Mechanism, Rival
 from vpntk_dist.methods.rivals.teachers import Teachers, affordable, follow
 
-#: A gradient is projected to so many dimensions. In each, the bins divide the range ±`CLIP`.
-DIMENSIONS, BINS, CLIP = 10, 10, 0.02
+#: A gradient is projected to so many dimensions.
+DIMENSIONS = 10
+#: In each, the bins divide the range ±`CLIP`.
+BINS = 10
+CLIP = 0.02
 #: How far the first answers move an image of `STRIDE_PIXELS`. Larger ones move by the root of their size.
-STRIDE, STRIDE_PIXELS = 1.0, 64
-#: The threshold and the counts' noise, as fractions of the voters, and how much noisier the threshold's test is.
-THRESHOLD, NOISE, TEST_NOISE = 0.5, 0.25, 3
+STRIDE = 1.0
+STRIDE_PIXELS = 64
+#: The threshold and the counts' noise, as fractions of the voters.
+THRESHOLD = 0.5
+NOISE = 0.25
+#: How much noisier the threshold's test is.
+TEST_NOISE = 3
 #: In each dimension, a teacher takes a vote from one bin and gives it to another, and moves the largest count by 1.
 SENSITIVITY = math.sqrt(DIMENSIONS * (2 + TEST_NOISE**-2))
 

@@ -8,7 +8,9 @@ LATENT = 8
 WIDTH = 64
 MID_GREY = 127.5
 #: Images are drawn at no less than the first side, at their own up to the second, and at no more than the third.
-LEAST_SIDE, WHOLE_SIDE, MOST_SIDE = 4, 16, 32
+LEAST_SIDE = 4
+WHOLE_SIDE = 16
+MOST_SIDE = 32
 
 
 def half_side(size: int) -> int:

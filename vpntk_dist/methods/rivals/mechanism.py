@@ -13,7 +13,8 @@ from vpntk_dist.privacy.calibration import SENSITIVITY, Guarantee
 from vpntk_dist.privacy.noise import add_noise, secret_generator
 
 #: The parts of 1/σ² that buy the class counts, and the mean of features.
-COUNT_SHARE, MEAN_SHARE = 0.02, 0.05
+COUNT_SHARE = 0.02
+MEAN_SHARE = 0.05
 #: Covers the rounding of a float64 norm and of the sum that follows.
 SHRINK = 1 - 1e-9
 #: Rows that are held in float64 at once.

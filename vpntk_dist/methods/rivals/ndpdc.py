@@ -19,8 +19,10 @@ PER_CLASS = 50
 LEARNING_RATE = 0.05
 #: The deviation of the noise that the images start as.
 START = 0.1
-#: The random networks' channels, and about the side of their last maps.
-WIDTH, LAST_SIDE = 32, 4
+#: The random networks' channels.
+WIDTH = 32
+#: About the side of their last maps.
+LAST_SIDE = 4
 #: The most by which an entry of a warp's matrix differs from the identity's.
 WARP = 0.1
 #: Real images pass through the network this many at a time.

@@ -17,7 +17,8 @@ from vpntk_dist.methods.rivals.embeddings import Fourier
 
 _HIDDEN = 200
 #: Of the maps before each enlargement.
-_CHANNELS, _FINE_CHANNELS = 16, 8
+_CHANNELS = 16
+_FINE_CHANNELS = 8
 #: The network draws at no more than this side, and its two enlargements start from a quarter of it.
 _MOST_SIDE = 64
 

@@ -26,7 +26,8 @@ BANDWIDTH = 0.02
 #: The generated images of a class that a teacher compares with.
 FAKES = 32
 #: The generator is moved after at most `BATCH` queries, and at least `MOVES` times if the classes allow.
-BATCH, MOVES = 20, 50
+BATCH = 20
+MOVES = 50
 #: Each move is so many steps of Adam.
 FITS = 10
 LEARNING_RATE = 0.02

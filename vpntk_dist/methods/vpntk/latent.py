@@ -31,13 +31,16 @@ class Latent(Prompt):
 
     @classmethod
     def start(cls, context: Context) -> Self:
-        name, size, classes = context.generator or "", context.release.recipe.size, len(context.release.classes)
+        name = context.generator or ""
+        size = context.release.recipe.size
+        classes = len(context.release.classes)
         generator = context.ranks.each(lambda: _differentiable(name, context.ranks.device, size))
         embedding = generator.embed(context.ranks.each(lambda: map_labels(generator, classes, context.settings.seed)))
         key = context.ranks.main(lambda: _key(name))
         shapes = {"latent_dim": generator.latent_dim, "embedding_dim": generator.embedding_dim}
         prompt = cls({"classes": classes, "size": size, "generator_key": key, **shapes})
-        prompt.embedding, prompt._frozen = embedding.detach().float().cpu(), [generator]
+        prompt.embedding = embedding.detach().float().cpu()
+        prompt._frozen = [generator]
         return prompt
 
     def attach(self, generator: str | None, device: torch.device) -> None:

@@ -32,7 +32,8 @@ class Shift(FeaturePrompt):
 
     def __init__(self, config: Json) -> None:
         super().__init__(config)
-        classes, width = config["classes"], config["width"]
+        classes = config["classes"]
+        width = config["width"]
         self.delta = nn.Parameter(torch.zeros(classes, width))
         self.register_buffer("means", torch.zeros(classes, width))
         self.register_buffer("deviations", torch.zeros(classes, config["bank"], width))

@@ -53,7 +53,7 @@ def _rounds(setup: Setup) -> list[Round]:
     covariance = ViewSpec(COVARIANCE, "outer", SHARES[COVARIANCE], centred, centre=FEATURES, by_class=False, gain=gain)
     ntk = ViewSpec(NTK, "ntk", SHARES[NTK], centred, options={"widths": [NTK_WIDTH]})
     classifier = head_rounds(setup, CLASSIFIER_SHARE, [Part(POOLED, _centres(FEATURES), COVARIANCE)])
-    strands = (
+    strands: tuple[list[Round], ...] = (
         [_first_round(setup.extractor, setup.size)],
         [*features, [covariance, ntk], *classifier],
         _centred_mean(TEXTURES, TEXTURES),
