@@ -24,6 +24,8 @@ from vpntk_kernels import unpack_outer
 
 #: Directions are ranked, and filtered in groups that double in size. The first group has this many.
 _FIRST_GROUP = 8
+#: The draws from each class's Gaussian that give its expected NTK.
+_NTK_DRAWS = 256
 #: Stands in for the weight of a class that a block lacks.
 _TINY = 1e-12
 
@@ -65,22 +67,33 @@ class Goal(nn.Module):
     def mean(self, view: str) -> Tensor:
         return self.get_buffer(view)
 
-    def read(self, site: Release, whole: Release, examples: Tensors) -> None:
+    def read(self, site: Release, whole: Release, examples: Tensors, feature_map: FeatureMap) -> None:
         """`examples` are the views' signals of some starting images, which show the directions that images vary in."""
         self.shares.copy_(site.counts() / sum(other.counts() for other in whole.sources))
         self.alignment.copy_(Estimates(site).centre.norm())
         self.root.copy_(_covariance_root(site))
-        self.mean(NTK).copy_(site.mean(NTK)[0])
         self.mean(WAVELETS).copy_(_filtered(site, WAVELETS))
         self.mean(POSITIONS).copy_(_filtered_maps(site, POSITIONS, examples[POSITIONS]))
         for view in (FEATURES, TEXTURES):
             self.mean(view).copy_(_filtered(site, view, _directions(examples[view])))
+        expected = self._expected_ntk(feature_map)
+        means, noise = site.mean(NTK)
+        self.mean(NTK).copy_(expected + shrink_classes(means - expected, noise, site.proportions()))
 
     def targets(self, labels: Tensor, noise: Tensor, spread: float) -> Tensor:
         """Unit vectors from each class's Gaussian. Real rows have norm 1, so a long mean leaves them little room."""
         means = self.mean(FEATURES)[labels]
         room = (1 - means.square().sum(1, keepdim=True)).clamp_min(0).sqrt()
         return unit(means + spread * room * (noise @ self.root))
+
+    def _expected_ntk(self, feature_map: FeatureMap) -> Tensor:
+        """The NTK's class means if the features were Gaussian. The release corrects them as far as its noise allows."""
+        spec = feature_map.recipe.view(NTK)
+        labels = torch.arange(len(self.shares)).repeat(_NTK_DRAWS)
+        rows = self.targets(labels, torch.randn(len(labels), len(self.root)), spread=1)
+        device = feature_map.compute.device
+        weights = torch.full((len(labels),), 1 / _NTK_DRAWS, device=device)
+        return feature_map.sums([spec], {spec.signal: rows.to(device)}, labels.to(device), weights)[NTK].cpu()
 
 
 def _directions(rows: Tensor) -> Tensor:

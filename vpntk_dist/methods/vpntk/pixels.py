@@ -158,7 +158,7 @@ class Pixels(Prompt):
         self.painting.headroom[: len(real)] = real - shape.bands.shape(starts).mean(0)[: len(real)] + TOLERANCE
         starts = self.painting.bands.limited(starts, self.painting.limits(starts)[1]).clamp(0, 1)
         for goal, site, feature_map in zip(self.goals, release.sources, site_maps(context), strict=True):
-            cast(Goal, goal).read(site, release, _examples(starts, feature_map))
+            cast(Goal, goal).read(site, release, _examples(starts, feature_map), feature_map)
         return self.state_dict()
 
 
