@@ -36,7 +36,7 @@ FAULTS += [
     ("default_keeps_its_floors", "methods/images/rounds.py", "CLASSIFIER_SHARE = 0.7", "CLASSIFIER_SHARE = 0.05"),
 ]
 #: Where the tests are, if not in `privacy/test_rules.py`.
-PLACES = {"after_a_retuning": "stored/test_stored_colour.py", "default_keeps_its_floors": "synthesis/test_accuracy.py"}
+PLACES = {"after_a_retuning": "stored/test_stored_colour.py", "default_keeps_its_floors": "methods/test_accuracy.py"}
 
 
 def is_caught(test, file, text, broken):

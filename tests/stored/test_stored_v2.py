@@ -30,7 +30,7 @@ def test_a_release_keeps_its_feature_map(tmp_path):
     assert fit(V2 / "release", tmp_path / "model", steps=1).steps == 1
 
 
-def test_a_release_keeps_its_teacher():
+def test_a_release_keeps_its_classifier():
     classifier = Classifier.from_release(Release.load(V2 / "release"))
     assert torch.allclose(classifier(OUTPUTS["steered"]), OUTPUTS["teacher"], rtol=0, atol=1e-2)
 

@@ -8,7 +8,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from distributed.workers import killed, on_ranks
-from synthesis.descending import BLOCK, SHARD, Descending, sample_on_rank
+from engine.descending import BLOCK, SHARD, Descending, sample_on_rank
 from vpntk_dist import UserError, fit, sample
 from vpntk_dist.common.registry import PROMPTS
 from vpntk_dist.engine import sampling
@@ -73,7 +73,7 @@ def test_two_ranks_share_the_blocks_and_make_the_same_files(shared, model, unbro
 
 def test_a_killed_sample_goes_on_with_other_ranks(model, unbroken, diary, tmp_path):
     work = sample_on_rank, diary, model, tmp_path / "set"
-    assert all(on_ranks(2, killed, 1, "synthesis.descending:Descending.draw", 4, *work, count=COUNT))
+    assert all(on_ranks(2, killed, 1, "engine.descending:Descending.draw", 4, *work, count=COUNT))
     assert not (tmp_path / "set").exists() and len(drawn(diary)) == BLOCKS - 1
     sample(model, tmp_path / "set", count=COUNT)
     assert files(tmp_path) == {f"set/{name}": data for name, data in unbroken.items()}
