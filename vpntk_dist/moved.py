@@ -93,6 +93,7 @@ _RENAMED = {
     "teacher_rounds": "classifier_rounds",
     "source_names": "signal_names",
     "NOISE": "LEAF_NOISE",
+    "STAGE": "LAYER",
 }
 #: Each file in one of these folders was a choice, by the `PLUGIN` that it set.
 PLUGIN_FOLDERS = {

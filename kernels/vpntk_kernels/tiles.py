@@ -34,6 +34,9 @@ HALF_PRODUCTS = {
     "accumulate": Tile(128, 128, 64, stages=5),
     "general": Tile(128, 128, 32, warps=8),
 }
+# tl.dot needs at least so much on every side, and a word of the mask has so many bits.
+LEAST_SIDE = 16
+MASK_WORD = 32
 FP32_PRODUCT = Tile(64, 128, 16, warps=8)
 # One side of these products is the classes, which are usually few.
 NARROW_PRODUCTS = {"logits": Tile(64, 64, 32), "residuals": Tile(32, 64, 16)}
@@ -88,9 +91,8 @@ def product_tile(operand: Tensor, m: int, n: int, k: int, kind: str = "general")
         tile = current().setdefault(f"fp32 {kind}", NARROW_PRODUCTS.get(kind, FP32_PRODUCT))
     else:
         tile = current().setdefault(f"half {kind}", HALF_PRODUCTS[kind])
-    # A word of the mask has 32 bits, and tl.dot needs at least 16 on every side.
-    least = 16 if kind in NARROW_PRODUCTS else 32
-    return tile._replace(m=_side(m, least, tile.m), n=_side(n, least, tile.n), k=_side(k, 16, tile.k))
+    least = LEAST_SIDE if kind in NARROW_PRODUCTS else MASK_WORD
+    return tile._replace(m=_side(m, least, tile.m), n=_side(n, least, tile.n), k=_side(k, LEAST_SIDE, tile.k))
 
 
 def stream_tile(tensor: Tensor, rows: int, columns: int, widest: int = 1024) -> Tile:
@@ -107,7 +109,9 @@ def stream_tile(tensor: Tensor, rows: int, columns: int, widest: int = 1024) -> 
 def window_tile(tensor: Tensor, positions: int, filters: int, taps: int) -> Tile:
     """The tile for a small convolution: some positions, with all of the filters and all of a window's taps."""
     most = INTERPRETED_POSITIONS if interpreted(tensor) else WINDOW_POSITIONS
-    return Tile(_side(positions, 16, most), _side(filters, 16, MOST_SIDE), _side(taps, 16, MOST_SIDE))
+    return Tile(
+        _side(positions, LEAST_SIDE, most), _side(filters, LEAST_SIDE, MOST_SIDE), _side(taps, LEAST_SIDE, MOST_SIDE)
+    )
 
 
 def splits(tensor: Tensor, programs: int, steps: int, waves: int = 2, least: int = 4) -> int:

@@ -11,6 +11,10 @@ from torch import Tensor
 
 #: `noise_rows` seeds a generator for each run of this many rows.
 NOISE_RUN = 64
+#: A uniform value takes so many of a word's 32 bits, which fp32 holds exactly.
+_BITS = 23
+#: torch takes seeds below 2⁶³.
+_SEED_BYTES = 7
 
 
 def _stream(key: tuple[object, ...], length: int) -> bytes:
@@ -19,8 +23,8 @@ def _stream(key: tuple[object, ...], length: int) -> bytes:
 
 def uniform(shape: tuple[int, ...], *key: object) -> Tensor:
     """fp32 values in (−1, 1), a function of the key alone."""
-    bits = np.frombuffer(_stream(key, 4 * math.prod(shape)), dtype="<u4") >> 9
-    return torch.from_numpy((bits.astype(np.float32) + 0.5) / 2**22 - 1).reshape(shape)
+    bits = np.frombuffer(_stream(key, 4 * math.prod(shape)), dtype="<u4") >> (32 - _BITS)
+    return torch.from_numpy((bits.astype(np.float32) + 0.5) / 2 ** (_BITS - 1) - 1).reshape(shape)
 
 
 def normal(shape: tuple[int, ...], *key: object) -> Tensor:
@@ -30,7 +34,7 @@ def normal(shape: tuple[int, ...], *key: object) -> Tensor:
 
 def derive(*key: object) -> int:
     """A seed for one of torch's generators, for draws that need to repeat only on one installation."""
-    return int.from_bytes(_stream(key, 7), "little")
+    return int.from_bytes(_stream(key, _SEED_BYTES), "little")
 
 
 def noise_rows(rows: range, width: int, device: torch.device, *key: object) -> Tensor:

@@ -7,6 +7,19 @@ import torch.nn.functional as F
 from scipy.optimize import isotonic_regression
 from torch import Tensor
 
+#: Up to so many maps are colours, which differ in strength. More are a layer's first and then second moments.
+_MOST_COLOURS = 6
+#: Frequencies below this share one ring of the spectrum.
+_LOWEST_RING = 1.9
+#: More half-octaves than any spectrum has.
+_RINGS = 64
+#: The width to which the pole between two eigenvalues is smoothed, in deviations of one entry's noise.
+_POLE_WIDTH = 3
+#: No eigenvalue stays below this part of the mean one, unless the noise is small.
+_EIGENVALUE_FLOOR = 0.7
+#: The least that the eigenvalues are taken to sum to.
+_LEAST_TRACE = 0.1
+
 
 def shrink_classes(means: Tensor, noise: Tensor, proportions: Tensor, groups: Tensor | None = None) -> Tensor:
     """Wiener's filter on class means [classes, dim] with noise [classes, 1].
@@ -28,16 +41,15 @@ def shrink_maps(means: Tensor, noise: Tensor, proportions: Tensor, side: int) ->
     basis = cosine_basis(side).double()
     spectra = basis @ means.view(len(means), -1, side, side) @ basis.T
     stacks = spectra.shape[1]
-    # Few maps are colours, which differ in strength. Many are a layer's first and then second moments.
-    kinds = torch.arange(stacks) // (1 if stacks <= 6 else stacks // 2)
+    kinds = torch.arange(stacks) // (1 if stacks <= _MOST_COLOURS else stacks // 2)
     shrunk = shrink_classes(spectra.flatten(1), noise, proportions, spectral_groups(kinds, side))
     return (basis.T @ shrunk.view_as(spectra) @ basis).flatten(1)
 
 
 def spectral_groups(kinds: Tensor, side: int) -> Tensor:
     """Groups for spectra [len(kinds), side, side]: by kind, by half-octave, and by symmetry in a mirror."""
-    rings = (2 * frequencies(side).clamp_min(1.9).log2()).long() * (frequencies(side) > 0)
-    return ((kinds[:, None, None] * 64 + rings) * 2 + torch.arange(side) % 2).flatten()
+    rings = (2 * frequencies(side).clamp_min(_LOWEST_RING).log2()).long() * (frequencies(side) > 0)
+    return ((kinds[:, None, None] * _RINGS + rings) * 2 + torch.arange(side) % 2).flatten()
 
 
 def group_means(values: Tensor, groups: Tensor) -> Tensor:
@@ -60,9 +72,9 @@ def clean_eigenvalues(values: Tensor, noise: float) -> Tensor:
     """
     s = noise * math.sqrt(len(values) / 2)
     gaps = values[:, None] - values
-    pushed = 2 * s**2 * (gaps / (gaps.square() + 9 * s**2 / len(values))).mean(1)
+    pushed = 2 * s**2 * (gaps / (gaps.square() + _POLE_WIDTH**2 * s**2 / len(values))).mean(1)
     cleaned = torch.from_numpy(isotonic_regression((values - pushed).numpy()).x)
-    floor = min(s / 4, 0.7 * max(float(values.mean()), 0.1 / len(values)))
+    floor = min(s / 4, _EIGENVALUE_FLOOR * max(float(values.mean()), _LEAST_TRACE / len(values)))
     return cleaned.clamp_min(floor)
 
 

@@ -18,7 +18,7 @@ from vpntk_dist.engine.weights import Weights
 
 POOLED = "pooled"
 #: Stored releases name the layers `stage0`, `stage1`, …
-LAYER = STAGE = "stage"
+LAYER = "stage"
 #: For a model that does not say how its inputs are normalised.
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)

@@ -23,13 +23,15 @@ TOLERANCE = 0.05
 HEADROOM = 8
 #: Two runs in one precision differ by no more than this share of the norm, unless the model is random.
 REPEAT_TOLERANCE = 1e-3
+#: The probes' detail goes down to a grid of 2 to this power.
+_OCTAVES = 6
 
 
 def probe_images(side: int, device: torch.device) -> Tensor:
     """[6, 3, side, side] in [0, 1]: two clouds with a photograph's spectrum, and four extremes."""
-    octaves = torch.stack([resize(seeds.uniform((2, 3, 2**k, 2**k), "probe", k), side) for k in range(1, 7)])
-    clouds = octaves.sum(0) / 4 + 0.5
-    specks = resize(seeds.uniform((1, 3, 64, 64), "probe"), side) > 0
+    octaves = [resize(seeds.uniform((2, 3, 2**k, 2**k), "probe", k), side) for k in range(1, _OCTAVES + 1)]
+    clouds = torch.stack(octaves).sum(0) / 4 + 0.5
+    specks = resize(seeds.uniform((1, 3, 2**_OCTAVES, 2**_OCTAVES), "probe"), side) > 0
     stripes = (torch.arange(side) // 2 % 2).expand(1, 3, side, side)
     flat = torch.tensor([0, 1]).view(2, 1, 1, 1).expand(2, 3, side, side)
     return torch.cat([part.float() for part in (clouds, specks, stripes, flat)]).clamp(0, 1).to(device)

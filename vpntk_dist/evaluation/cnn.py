@@ -17,6 +17,8 @@ _RATE = 3e-3
 _DROPOUT = 0.3
 #: The side to which the last maps are pooled.
 _GRID = 4
+#: The channels after each halving of the side.
+_WIDTHS = (32, 64, 128)
 
 
 def train_cnn(images: Spool, classes: int, ranks: Ranks) -> nn.Module:
@@ -54,6 +56,7 @@ class Centred(nn.Module):
 
 
 def _network(classes: int) -> nn.Module:
-    body = [block(3, 32, kernel=4, stride=2), block(32, 64, stride=2), block(64, 128, stride=2)]
-    head = [nn.AdaptiveAvgPool2d(_GRID), nn.Flatten(), nn.Dropout(_DROPOUT), nn.Linear(128 * _GRID**2, classes)]
+    first, second, last = _WIDTHS
+    body = [block(3, first, kernel=4, stride=2), block(first, second, stride=2), block(second, last, stride=2)]
+    head = [nn.AdaptiveAvgPool2d(_GRID), nn.Flatten(), nn.Dropout(_DROPOUT), nn.Linear(last * _GRID**2, classes)]
     return nn.Sequential(Centred(), *body, *head)

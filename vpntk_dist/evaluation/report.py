@@ -20,6 +20,11 @@ from vpntk_shards import decode_square, folder_name, open_shards
 _ROWS = 2
 #: Images up to this side are shown without loss, and twice as many to a row.
 _SMALL = 64
+_COLUMNS = 6
+_JPEG_QUALITY = 92
+#: The loss's plot, in inches and in dots to the inch.
+_PLOT_SIZE = (8, 2.6)
+_PLOT_DPI = 160
 #: The headings of what is scored.
 SCORED = {
     "synthetic": "trained on synthetic data",
@@ -85,7 +90,7 @@ def _worst_case(copies: Json | None, release: Json) -> Json | None:
 
 def _sheets(synthetic: Path, classes: Sequence[str], size: int) -> dict[str, str]:
     """The first samples of each class, as one picture."""
-    columns = 12 if size <= _SMALL else 6
+    columns = 2 * _COLUMNS if size <= _SMALL else _COLUMNS
     shown: list[list[np.ndarray]] = [[] for _ in classes]
     for data, label in _files(synthetic, classes, _ROWS * columns):
         wanted = label < len(shown) and len(shown[label]) < _ROWS * columns
@@ -98,7 +103,7 @@ def _sheets(synthetic: Path, classes: Sequence[str], size: int) -> dict[str, str
         buffer = io.BytesIO()
         format = "png" if size <= _SMALL else "jpeg"
         rows = [images[start : start + columns] for start in range(0, len(images), columns)]
-        sheet(rows, size).save(buffer, format, quality=92)
+        sheet(rows, size).save(buffer, format, quality=_JPEG_QUALITY)
         return _data_url(buffer, format)
 
     return {name: picture(images) for name, images in zip(classes, shown, strict=True) if images}
@@ -115,13 +120,13 @@ def _files(synthetic: Path, classes: Sequence[str], each: int) -> Iterator[tuple
 
 
 def _curve(losses: list[float]) -> str:
-    figure = Figure((8, 2.6), layout="constrained")
+    figure = Figure(_PLOT_SIZE, layout="constrained")
     axes = figure.add_subplot(xlabel="step", ylabel="loss")
     axes.plot(range(1, len(losses) + 1), losses, color="#1f5fa8", linewidth=1.2)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", color="#e6e6e6")
     buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=160, metadata={"Software": None})
+    figure.savefig(buffer, format="png", dpi=_PLOT_DPI, metadata={"Software": None})
     return _data_url(buffer, "png")
 
 

@@ -21,6 +21,10 @@ _QUINTIC = 2.0315
 _ITERATIONS = 3
 #: The side to which the last maps are pooled.
 _GRID = 2
+#: The channels after each halving of the side.
+_WIDTHS = (32, 64, 96)
+#: An image is shifted by up to a pixel for each so many of its side.
+_SHIFT_EVERY = 32
 
 
 def train_resnet(images: Spool, classes: int, ranks: Ranks) -> nn.Module:
@@ -73,9 +77,9 @@ def _muon_step(weight: Tensor, momentum: Tensor, rate: float) -> None:
 
 
 def _varied(images: Tensor) -> Tensor:
-    """Half are mirrored, and each is shifted by up to a 32nd of its side, with its edge repeated."""
+    """Half are mirrored, and each is shifted by a little, with its edge repeated."""
     count, side = images.shape[:2]
-    reach = max(1, side // 32)
+    reach = max(1, side // _SHIFT_EVERY)
     rows, columns = (torch.arange(side) + torch.randint(-reach, reach + 1, (2, count, 1))).clamp(0, side - 1)
     columns = torch.where(torch.rand(count, 1) < 0.5, columns.flip(1), columns)
     return images[torch.arange(count)[:, None, None], rows[:, :, None], columns[:, None]]
@@ -91,12 +95,13 @@ class _Residual(nn.Module):
 
 
 def _network(classes: int) -> nn.Module:
+    first, second, last = _WIDTHS
     body = [
-        block(3, 32, kernel=4, stride=2),
-        block(32, 64, stride=2),
-        _Residual(64),
-        block(64, 96, stride=2),
-        _Residual(96),
+        block(3, first, kernel=4, stride=2),
+        block(first, second, stride=2),
+        _Residual(second),
+        block(second, last, stride=2),
+        _Residual(last),
     ]
-    head = [nn.AdaptiveAvgPool2d(_GRID), nn.Flatten(), nn.Linear(96 * _GRID**2, classes)]
+    head = [nn.AdaptiveAvgPool2d(_GRID), nn.Flatten(), nn.Linear(last * _GRID**2, classes)]
     return nn.Sequential(Centred(), *body, *head)

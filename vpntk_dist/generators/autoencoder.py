@@ -9,6 +9,7 @@ from vpntk_dist.common.errors import UserError
 from vpntk_dist.engine.extractors import resize
 
 EXAMPLE = "stabilityai/sd-vae-ft-mse"
+_GPU_BATCH = 16
 
 
 class Autoencoder:
@@ -33,7 +34,7 @@ class Autoencoder:
             ) from error
         self._model = model.requires_grad_(False).to(device, memory_format=torch.channels_last)
         self._stride = 2 ** (len(model.config.block_out_channels) - 1)
-        self._batch = 1 if device.type == "cpu" else 16
+        self._batch = 1 if device.type == "cpu" else _GPU_BATCH
 
     def encode(self, images: Tensor) -> Tensor:
         """The mean latents of images [n, 3, s, s] in [0, 1]. The side is first raised to a multiple of the stride."""

@@ -35,6 +35,9 @@ _BISECTIONS = 10
 #: In log σ: the stride of the search for a bracket, and the precision of the result.
 _STRIDE = 0.2
 _PRECISION = 2e-3
+#: An integral reaches so many deviations beyond its peaks, with so many points in each.
+_TAIL = 12
+_POINTS = 8
 
 
 @dataclass(frozen=True, order=True)
@@ -135,7 +138,8 @@ class _Loss(PrivacyRandomVariable):
         if q == 1:
             return alpha * (self.up + self.down) ** 2 / (2 * s**2)
         # The integrand is smooth, and its peaks, of width s, lie between 0 and 2α.
-        x, step = np.linspace(-12 * s, 2 * alpha + 12 * s, int(8 * (24 + 2 * alpha / s)), retstep=True)
+        points = int(_POINTS * (2 * _TAIL + 2 * alpha / s))
+        x, step = np.linspace(-_TAIL * s, 2 * alpha + _TAIL * s, points, retstep=True)
         up, down = (
             np.logaddexp(math.log1p(-q), math.log(q) + (2 * x * mean - mean**2) / (2 * s**2))
             for mean in (self.up, -self.down)

@@ -17,6 +17,11 @@ from vpntk_shards import write_folders
 CLASSES = [str(digit) for digit in range(10)]
 #: There are only about 140 training images of each digit, so the noise at ε = 1 would drown them.
 EPSILON = 10.0
+COUNT = 5000
+SIDE = 16
+TEST_FRACTION = 0.2
+#: The level of white in scikit-learn's digits.
+_WHITE = 16
 
 
 @command(DemoSettings)
@@ -38,10 +43,10 @@ def demo(settings: DemoSettings) -> RunResult:
             source,
             out,
             epsilon=EPSILON,
-            count=5000,
+            count=COUNT,
             classes=CLASSES,
-            test_fraction=0.2,
-            size=16,
+            test_fraction=TEST_FRACTION,
+            size=SIDE,
             extractor="none",
             fidelity=0,
         )
@@ -49,5 +54,5 @@ def demo(settings: DemoSettings) -> RunResult:
 
 def write_digits(folder: Path) -> None:
     digits = load_digits()
-    images = np.repeat((digits.images * (255 / 16)).round().astype(np.uint8)[..., None], 3, axis=3)
+    images = np.repeat((digits.images * (255 / _WHITE)).round().astype(np.uint8)[..., None], 3, axis=3)
     write_folders(zip(images, digits.target, strict=True), folder, CLASSES)

@@ -9,6 +9,8 @@ from vpntk_dist.release.release import Release
 
 #: Deviations on either side of a 95% interval.
 REACH = 1.96
+#: Recalls are found to so many places.
+DECIMALS = 3
 
 
 def class_recall(release: Release) -> dict[str, Json]:
@@ -30,14 +32,14 @@ def class_recall(release: Release) -> dict[str, Json]:
     right = right + gap * variance
     wrong = wrong + gap * wrong_variance
     # Fieller's interval: the recalls r at which (1 − r)·right − r·wrong is within reach of zero.
-    r = torch.linspace(0, 1, 1001, dtype=torch.float64)[:, None]
+    r = torch.linspace(0, 1, 10**DECIMALS + 1, dtype=torch.float64)[:, None]
     spread = (1 - r) ** 2 * variance + r**2 * wrong_variance
     spread = spread - ((1 - r) * variance - r * wrong_variance) ** 2 / total_variance
     misfit = ((1 - r) * right - r * wrong).abs() / spread.sqrt()
     least, best = misfit.min(0)
     plausible = misfit.square() <= least.square() + REACH**2
     columns = r[best, 0], torch.where(plausible, r, 1).amin(0), torch.where(plausible, r, 0).amax(0)
-    rows = torch.stack(columns, 1).round(decimals=3).tolist()
+    rows = torch.stack(columns, 1).round(decimals=DECIMALS).tolist()
     return {
         name: dict(zip(("recall", "low", "high"), row, strict=True))
         for name, row in zip(release.classes, rows, strict=True)

@@ -13,6 +13,17 @@ from torch import Tensor, nn
 from vpntk_kernels import modulus, true_fp32
 
 SIDE = 32
+HALF = SIDE // 2
+QUARTER = SIDE // 4
+EIGHTH = SIDE // 8
+#: The side of the coarsest maps.
+COARSE = 2
+#: The sides from which, and to which, maps are pooled.
+POOLINGS = ((SIDE, HALF), (HALF, QUARTER), (QUARTER, EIGHTH), (QUARTER, COARSE), (EIGHTH, COARSE))
+#: A pooling ignores positions whose weight is below this.
+LEAST_WEIGHT = 1e-6
+#: Cosine coefficients are raised by their squared frequency to this power.
+DETAIL_POWER = 0.25
 ANGLES = 6
 GREY = 0.5
 #: Below this, a wavelet's response counts as none. It is a quarter of a grey level.
@@ -51,19 +62,20 @@ class Scattering(nn.Module):
         super().__init__()
         self.colour = channels == 3
         self.register_buffer("filters", _morlets(), persistent=False)
-        self.pools = nn.ModuleDict({f"{a}_{b}": _Pool(a, b) for a, b in ((32, 16), (16, 8), (8, 4), (8, 2), (4, 2))})
+        self.pools = nn.ModuleDict({f"{a}_{b}": _Pool(a, b) for a, b in POOLINGS})
         flat = torch.eye(1)
         angular = _harmonics() * torch.tensor([1.0] + [HARMONIC_GAIN] * (ANGLES - 1))[:, None]
         rarity = torch.tensor(RARITY)
-        blocks = [_Block(8, flat * BRIGHTNESS_GAIN, torch.tensor([BRIGHTNESS_RARITY]))]
-        blocks += [_Block(side, angular * FIRST_GAIN * math.sqrt(8 / side), rarity) for side in (8, 8, 4)]
+        blocks = [_Block(QUARTER, flat * BRIGHTNESS_GAIN, torch.tensor([BRIGHTNESS_RARITY]))]
+        for side in (QUARTER, QUARTER, EIGHTH):
+            blocks.append(_Block(side, angular * FIRST_GAIN * math.sqrt(QUARTER / side), rarity))
         blocks += [
-            _Block(2, torch.kron(angular, angular) * SECOND_GAIN, SECOND_RARITY * torch.kron(rarity, rarity))
+            _Block(COARSE, torch.kron(angular, angular) * SECOND_GAIN, SECOND_RARITY * torch.kron(rarity, rarity))
         ] * 3
         if self.colour:
-            blocks += [_Block(4, torch.eye(2) * TINT_GAIN, torch.full((2,), TINT_RARITY))]
+            blocks += [_Block(EIGHTH, torch.eye(2) * TINT_GAIN, torch.full((2,), TINT_RARITY))]
             blocks += [
-                _Block(2, torch.block_diag(angular, angular) * COLOUR_GAIN, COLOUR_RARITY * rarity.repeat(2))
+                _Block(COARSE, torch.block_diag(angular, angular) * COLOUR_GAIN, COLOUR_RARITY * rarity.repeat(2))
             ] * 2
         self.blocks = nn.ModuleList(blocks)
         self.register_buffer("order", torch.cat([b.rarity for b in blocks]).argsort(stable=True), persistent=False)
@@ -81,24 +93,28 @@ class Scattering(nn.Module):
 
     def _brightness_maps(self, images: Tensor, backend: str) -> list[Tensor]:
         full = images.mean(1, keepdim=True)
-        half = self._pooled(full, 16)
-        quarter = self._pooled(half, 8)
-        fine = self._pooled(modulus(full, self.filters, backend=backend), 16)
-        middle = self._pooled(modulus(half, self.filters, backend=backend), 8)
-        first = [self._pooled(fine, 8), middle, self._pooled(modulus(quarter, self.filters, backend=backend), 4)]
+        half = self._pooled(full, HALF)
+        quarter = self._pooled(half, QUARTER)
+        fine = self._pooled(modulus(full, self.filters, backend=backend), HALF)
+        middle = self._pooled(modulus(half, self.filters, backend=backend), QUARTER)
+        first = [
+            self._pooled(fine, QUARTER),
+            middle,
+            self._pooled(modulus(quarter, self.filters, backend=backend), EIGHTH),
+        ]
         second = [self._coarse_modulus(maps, backend) for maps in (fine, first[0], middle)]
         return [quarter - GREY, *(_log(m, TYPICAL_FIRST) for m in first), *(_log(m, TYPICAL_SECOND) for m in second)]
 
     def _colour_maps(self, images: Tensor, backend: str) -> list[Tensor]:
         red, green, blue = images.expand(-1, 3, -1, -1).unbind(1)
-        half = self._pooled(torch.stack([red - green, (red + green) / 2 - blue], 1), 16)
-        quarter = self._pooled(half, 8)
-        mean_colours = self._pooled(quarter, 4)
+        half = self._pooled(torch.stack([red - green, (red + green) / 2 - blue], 1), HALF)
+        quarter = self._pooled(half, QUARTER)
+        mean_colours = self._pooled(quarter, EIGHTH)
         return [mean_colours, *(_log(self._coarse_modulus(m, backend), TYPICAL_COLOUR) for m in (half, quarter))]
 
     def _coarse_modulus(self, maps: Tensor, backend: str) -> Tensor:
         """Each map's response at each angle, in each quarter of the image."""
-        return self._pooled(modulus(maps, self.filters, stride=2, backend=backend), 2)
+        return self._pooled(modulus(maps, self.filters, stride=2, backend=backend), COARSE)
 
     def _pooled(self, maps: Tensor, side: int) -> Tensor:
         return self.pools[f"{maps.shape[-1]}_{side}"](maps)
@@ -114,9 +130,9 @@ class _Pool(nn.Module):
         ratio = source / target
         distances = (torch.arange(source) + 0.5)[:, None] / ratio - (torch.arange(target) + 0.5)
         weights = (-2 * distances.square()).exp()
-        weights = F.normalize(weights * (weights > 1e-6), p=1, dim=0)
+        weights = F.normalize(weights * (weights > LEAST_WEIGHT), p=1, dim=0)
         # On small maps, one product over all positions is faster than one along each axis.
-        self.at_once = source <= 8
+        self.at_once = source <= QUARTER
         self.target = target
         self.register_buffer("matrix", torch.kron(weights, weights) if self.at_once else weights, persistent=False)
 
@@ -137,7 +153,8 @@ class _Block(nn.Module):
         steps = torch.arange(side)
         basis = F.normalize((math.pi * steps[:, None] * (steps + 0.5) / side).cos(), dim=1)
         frequencies = (steps[:, None].square() + steps.square()).flatten()
-        self.register_buffer("cosines", torch.kron(basis, basis).T * (frequencies + 1) ** 0.25, persistent=False)
+        gains = (frequencies + 1) ** DETAIL_POWER
+        self.register_buffer("cosines", torch.kron(basis, basis).T * gains, persistent=False)
         self.register_buffer("mix", mix, persistent=False)
         #: For each coordinate. These are exact in fp32, so every machine sorts them alike.
         self.rarity = (rarity[:, None] * (frequencies + 2)).flatten()

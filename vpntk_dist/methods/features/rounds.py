@@ -7,16 +7,19 @@ from vpntk_dist.release.recipe import Preset, Round, Setup, ViewSpec
 CENTRE = "centre"
 MEAN = "mean"
 OUTER = "outer"
+NTK = "ntk"
+SHARES = {CENTRE: 0.03, MEAN: 0.1, OUTER: 0.15, NTK: 0.01}
 CLASSIFIER_SHARE = 0.7
 SIDE = 112
+NTK_WIDTH = 64
 
 
 def _rounds(setup: Setup) -> list[Round]:
-    centre = [ViewSpec(CENTRE, "mean", 0.03, POOLED, by_class=False)]
+    centre = [ViewSpec(CENTRE, "mean", SHARES[CENTRE], POOLED, by_class=False)]
     moments = [
-        ViewSpec(MEAN, "mean", 0.1, POOLED, centre=CENTRE),
-        ViewSpec(OUTER, "outer", 0.15, POOLED, centre=CENTRE, by_class=False),
-        ViewSpec("ntk", "ntk", 0.01, POOLED, centre=CENTRE, options={"widths": [64]}),
+        ViewSpec(MEAN, "mean", SHARES[MEAN], POOLED, centre=CENTRE),
+        ViewSpec(OUTER, "outer", SHARES[OUTER], POOLED, centre=CENTRE, by_class=False),
+        ViewSpec(NTK, "ntk", SHARES[NTK], POOLED, centre=CENTRE, options={"widths": [NTK_WIDTH]}),
     ]
     classifier = head_rounds(setup, CLASSIFIER_SHARE, [Part(POOLED, (CENTRE,), OUTER)])
     return [centre, moments, *classifier]

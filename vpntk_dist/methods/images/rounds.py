@@ -25,6 +25,18 @@ SPREAD = "spread"
 
 #: The classifier's part of what the count leaves. Appearance gets the rest.
 CLASSIFIER_SHARE = 0.7
+#: Each view's part of what appearance gets.
+PARTS = {
+    LAYOUT_CENTRE: 0.03,
+    TRAITS_CENTRE: 0.06,
+    LAYOUT_OFFSET: 0.03,
+    AMPLITUDES: 0.03,
+    LAYOUT_OUTER: 0.18,
+    LAYOUT_MEAN: 0.3,
+    CLASS_MEAN: 0.1,
+    CLASS_OUTER: 0.24,
+    SPREAD: 0.03,
+}
 #: Traits have a deviation near 1 each, so few images lie further than this from the usual photograph.
 TRAITS_RADIUS = 10
 
@@ -88,22 +100,23 @@ def appearance_rounds(setup: Setup, share: float) -> list[list[ViewSpec | Signal
     """Rounds with `share` between them."""
     adjacency = setup.guarantee.adjacency
     gain = SENSITIVITY[adjacency] / one_sided(adjacency)
+    shares = {view: part * share for view, part in PARTS.items()}
     tuning = asdict(TUNING) | {"axis_weights": list(TUNING.axis_weights)}
     return [
         [
-            ViewSpec(LAYOUT_CENTRE, "mean", 0.03 * share, LAYOUT, by_class=False),
-            ViewSpec(TRAITS_CENTRE, "mean", 0.06 * share, TRAITS, radius=TRAITS_RADIUS),
+            ViewSpec(LAYOUT_CENTRE, "mean", shares[LAYOUT_CENTRE], LAYOUT, by_class=False),
+            ViewSpec(TRAITS_CENTRE, "mean", shares[TRAITS_CENTRE], TRAITS, radius=TRAITS_RADIUS),
         ],
         [
-            ViewSpec(LAYOUT_OFFSET, "layout-offset", 0.03 * share, LAYOUT, by_class=False, options=tuning),
-            ViewSpec(AMPLITUDES, "layout-amplitudes", 0.03 * share, LAYOUT, by_class=False, gain=gain),
+            ViewSpec(LAYOUT_OFFSET, "layout-offset", shares[LAYOUT_OFFSET], LAYOUT, by_class=False, options=tuning),
+            ViewSpec(AMPLITUDES, "layout-amplitudes", shares[AMPLITUDES], LAYOUT, by_class=False, gain=gain),
         ],
-        [ViewSpec(LAYOUT_OUTER, "layout-outer", 0.18 * share, LAYOUT, by_class=False, gain=gain)],
-        [ViewSpec(LAYOUT_MEAN, "layout-mean", 0.3 * share, LAYOUT)],
+        [ViewSpec(LAYOUT_OUTER, "layout-outer", shares[LAYOUT_OUTER], LAYOUT, by_class=False, gain=gain)],
+        [ViewSpec(LAYOUT_MEAN, "layout-mean", shares[LAYOUT_MEAN], LAYOUT)],
         [
-            ViewSpec(CLASS_MEAN, "class-mean", 0.1 * share, APPEARANCE),
-            ViewSpec(CLASS_OUTER, "class-outer", 0.24 * share, APPEARANCE, gain=gain),
-            ViewSpec(SPREAD, "spread", 0.03 * share, LAYOUT, gain=gain),
+            ViewSpec(CLASS_MEAN, "class-mean", shares[CLASS_MEAN], APPEARANCE),
+            ViewSpec(CLASS_OUTER, "class-outer", shares[CLASS_OUTER], APPEARANCE, gain=gain),
+            ViewSpec(SPREAD, "spread", shares[SPREAD], LAYOUT, gain=gain),
         ],
     ]
 

@@ -19,6 +19,7 @@ _HIDDEN = 200
 #: Of the maps before each enlargement.
 _CHANNELS = 16
 _FINE_CHANNELS = 8
+_KERNEL = 5
 #: The network draws at no more than this side, and its two enlargements start from a quarter of it.
 _MOST_SIDE = 64
 
@@ -44,8 +45,8 @@ class Convnet(Prompt):
             nn.LayerNorm(_CHANNELS * side**2),
             nn.Unflatten(1, (_CHANNELS, side, side)),
         )
-        self.first = nn.Conv2d(_CHANNELS, _FINE_CHANNELS, 5, padding=2)
-        self.second = nn.Conv2d(_FINE_CHANNELS, 3, 5, padding=2)
+        self.first = nn.Conv2d(_CHANNELS, _FINE_CHANNELS, _KERNEL, padding=_KERNEL // 2)
+        self.second = nn.Conv2d(_FINE_CHANNELS, 3, _KERNEL, padding=_KERNEL // 2)
 
     @classmethod
     def start(cls, context: Context) -> Self:

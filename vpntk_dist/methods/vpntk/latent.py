@@ -13,6 +13,11 @@ from vpntk_dist.engine.extractors import resize
 from vpntk_dist.engine.prompts import Context, Prompt, Settings
 from vpntk_dist.generators import DifferentiableGenerator, load_generator, map_labels
 
+#: The embedding's shift is relative to the embedding's own size, or to this if that is less.
+_LEAST_SIZE = 1e-3
+_GPU_BATCH = 64
+_CPU_BATCH = 16
+
 
 class Latent(Prompt):
     """The generator is not part of the model. Its name may hold a path or code, so the model keeps only a key."""
@@ -53,14 +58,14 @@ class Latent(Prompt):
 
     def forward(self, labels: Tensor, noise: Tensor) -> Tensor:
         latent = noise * self.latent_log_scale.exp()[labels] + self.latent_shift[labels]
-        embedding = self.embedding + self.embedding_shift * self.embedding.square().mean().sqrt().clamp_min(1e-3)
+        embedding = self.embedding + self.embedding_shift * self.embedding.square().mean().sqrt().clamp_min(_LEAST_SIZE)
         return resize(self._frozen[0].render(latent.float(), embedding[labels].float()), self.config["size"])
 
     def penalty(self) -> Tensor:
         return torch.cat([self.latent_shift, self.latent_log_scale, self.embedding_shift], 1).square().mean()
 
     def micro_batch(self, device: torch.device) -> int:
-        return 64 if device.type == "cuda" else 16
+        return _GPU_BATCH if device.type == "cuda" else _CPU_BATCH
 
 
 def _differentiable(name: str, device: torch.device, size: int) -> DifferentiableGenerator:
