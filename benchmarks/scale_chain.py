@@ -1,6 +1,6 @@
 """Made-up images from `pack` to `predict` under torchrun. A rank is killed half way through `pack` and `embed`.
 
-    python benchmarks/scale_chain.py --scratch FOLDER [--images 1280000] [--size 8]
+    python benchmarks/scale_chain.py --scratch FOLDER [--images 1280000] [--size 8] [--colour]
 
 Each step prints its CPU time, the most memory that one rank held with its workers, and its scratch disk: the most
 that lay on disk while it ran, beyond what it left. The status is 1 if a limit is passed or an image is lost.
@@ -35,14 +35,14 @@ LOOK_SECONDS = 2
 PROGRESS = re.compile(r"([\d,]+) of ([\d,]+)")
 
 
-def make_images(source: Path, count: int, side: int) -> None:
-    """Parquet files with grey PNGs of noise, all different, and brighter in the second class."""
+def make_images(source: Path, count: int, side: int, channels: int) -> None:
+    """Parquet files with PNGs of noise, all different, and brighter in the second class."""
     rng = np.random.default_rng(0)
     source.mkdir(parents=True)
     for start in range(0, count, FILE_IMAGES):
         labels = np.arange(start, min(start + FILE_IMAGES, count)) % len(CLASSES)
-        noise = rng.integers(256 - BRIGHTER, size=(len(labels), side, side), dtype=np.uint8)
-        images = noise + (BRIGHTER * labels).astype(np.uint8)[:, None, None]
+        noise = rng.integers(256 - BRIGHTER, size=(len(labels), side, side, channels), dtype=np.uint8)
+        images = noise + (BRIGHTER * labels).astype(np.uint8)[:, None, None, None]
         columns = {"image": [imagecodecs.png_encode(pixels, level=0) for pixels in images], "label": labels}
         pyarrow.parquet.write_table(pyarrow.table(columns), source / f"train-{start:09d}.parquet")
 
@@ -132,9 +132,8 @@ def run(work: Path, images: int, line: str, *more: object, kill: bool = False) -
         "outputs_so_far_kb_per_image": round(left / images / 1000, 2),
     }
     print(json.dumps(row), flush=True)
-    return json.loads(printed or "{}"), row["rank_gib"] < MOST_RANK_GIB and row[
-        "scratch_kb_per_image"
-    ] < MOST_SCRATCH_KB
+    is_within_limits = row["rank_gib"] < MOST_RANK_GIB and row["scratch_kb_per_image"] < MOST_SCRATCH_KB
+    return json.loads(printed or "{}"), is_within_limits
 
 
 def main() -> int:
@@ -142,15 +141,17 @@ def main() -> int:
     parser.add_argument("--scratch", type=Path, required=True, help="needs about 10 KB an image")
     parser.add_argument("--images", type=int, default=1_280_000)
     parser.add_argument("--size", type=int, default=8, help="the side of the images, and embed's --size")
+    parser.add_argument("--colour", action="store_true", help="in place of grey images")
     options = parser.parse_args()
     count = options.images
+    grey = [] if options.colour else ["--grey"]
     with tempfile.TemporaryDirectory(dir=options.scratch.resolve()) as folder:
         source = Path(folder, "source")
         work = Path(folder, "work")
         (work / "home").mkdir(parents=True)
-        make_images(source, count, options.size)
+        make_images(source, count, options.size, channels=3 if options.colour else 1)
         steps = [
-            run(work, count, f"pack --out shards --grey --classes {','.join(CLASSES)}", source, kill=True),
+            run(work, count, f"pack --out shards --classes {','.join(CLASSES)}", source, *grey, kill=True),
             run(work, count, "embed shards --out release --epsilon 1 --delta 1e-8 --size", options.size, kill=True),
             run(work, count, "fit release --out model --steps 5"),
             run(work, count, "sample model --out synthetic --count 1000"),

@@ -207,10 +207,10 @@ class _Tar(NamedTuple):
 def _carry_out(order: _Order, team: Team) -> PackReport:
     """Rank 0 alone holds the drafts. Each step ends when all ranks have ended it."""
     with write_errors(order.outs[0]), ExitStack() as held:
-        identity = _identity(order, team)
+        files = sum(team.gather(team.each(lambda: _stamps(order, team))))
         drafts = team.main(lambda: held.enter_context(resumable_folders(order.outs, mode=0o700)))
         spool = Spool(drafts[0] / ".work")
-        done = team.main(lambda: _resume(spool, drafts, identity))
+        done = team.main(lambda: _resume(spool, drafts, _identity(order, files)))
         team.each(lambda: _convert(order, spool, done, team))
         sides, report = team.main(lambda: _place(order, spool, drafts[0]))
         tars = _cut(sides, order.rules.shard_size)
@@ -230,17 +230,18 @@ def _carry_out(order: _Order, team: Team) -> PackReport:
     return report
 
 
-def _identity(order: _Order, team: Team) -> str:
-    """A digest of the rows, the rules, and the size and time of change of each file. The ranks share the files."""
+def _stamps(order: _Order, team: Team) -> int:
+    """A sum over the size and the time of change of this rank's share of the files."""
     source = order.source
-
-    def stamps() -> int:
-        if source.root is None:
-            return int(source_state(order.location), 16) if team.rank == 0 else 0
-        return sum(stamp(source.root, source.names[rows.start : rows.stop]) for rows in map(order.rows, mine))
-
+    if source.root is None:
+        return int(source_state(order.location), 16) if team.rank == 0 else 0
     mine = order.chunks[team.rank :: team.size]
-    files = sum(team.gather(team.each(stamps)))
+    return sum(stamp(source.root, source.names[rows.start : rows.stop]) for rows in map(order.rows, mine))
+
+
+def _identity(order: _Order, files: int) -> str:
+    """A digest of the rows, the rules, and the stamps of all `files`."""
+    source = order.source
     record = [field.name for field in fields(Converted)]
     digest = hashlib.sha256(repr((files, record, order.rules, order.blank.classes, order.outs)).encode())
     for column in (source.names, order.labels, source.persons):

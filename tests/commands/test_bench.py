@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from vpntk_dist.commands.bench.scaling import summary
+from vpntk_dist.commands.bench.scaling import FEW, Run, summary
 from vpntk_dist.commands.cli import as_text
 
 
@@ -26,13 +26,13 @@ def test_scaling_runs_each_command_on_two_ranks(vpntk, tmp_path):
 @pytest.mark.parametrize(
     ("few", "shared", "expected"),
     [
-        ([0, 0], [5, 5], {"balance": 1, "serial_share": 0, "serial_ms_per_image": 0}),
-        ([0, 0], [6, 4], {"balance": 1.5, "serial_share": 0.2, "serial_ms_per_image": 2}),
-        ([2, 0], [6, 4], {"serial_share": 0.2, "fixed_s": 2, "ms_per_image": 8, "serial_ms_per_image": 0}),
-        ([0, 0], [10, 10], {"balance": 1, "serial_share": 1}),
+        (Run([0, 0], 0), Run([5, 5], 0), {"balance": 1, "serial_share": 0, "serial_ms_per_image": 0}),
+        (Run([0, 0], 0), Run([6, 4], 2), {"balance": 1.5, "serial_share": 0.2, "serial_ms_per_image": 2}),
+        (Run([2, 0], 2), Run([6, 4], 2), {"fixed_s": 2 - FEW * 0.008, "ms_per_image": 8, "serial_ms_per_image": 0}),
+        (Run([0, 0], 0), Run([10, 10], 0), {"balance": 1, "serial_share": 1}),
     ],
     ids=["all-shared", "rank-0-for-each-image", "rank-0-once", "repeated-on-each-rank"],
 )
 def test_the_serial_share_of_ten_seconds(few, shared, expected):
-    row = summary("embed", 1000, 10, few, shared)
+    row = summary("embed", FEW + 1000, few, Run([10, 0], 10), shared)
     assert {key: row[key] for key in expected} == pytest.approx(expected)

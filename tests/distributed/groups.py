@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from vpntk_dist import fit
 from vpntk_dist.common import ranks as ranks_module
-from vpntk_dist.common.ranks import Ranks
+from vpntk_dist.common.ranks import SERIAL, Ranks
 
 
 def meet_again(port, late):
@@ -37,6 +37,20 @@ def share_a_bank():
         torch.testing.assert_close(ranks.main(bank), bank(), rtol=0, atol=0)
     assert all(len(pickle.dumps(call.args[0])) < 2000 for call in gathered.call_args_list + sent.call_args_list)
     assert ranks.collect(ranks.rank) == ([0, 1, 2] if ranks.is_main else [])
+
+
+def time_the_serial_work():
+    clock = [0]
+
+    def spend(seconds):
+        clock[0] += seconds
+
+    ranks = Ranks.join()
+    with mock.patch.object(time, "process_time", lambda: clock[0]):
+        ranks.each(lambda: spend(1000))
+        ranks.main(lambda: Ranks.join().main(lambda: spend(100)))
+        ranks.funnel((spend(1000) for _ in range(3)), lambda _: spend(1))
+    assert ranks.gather(SERIAL.seconds) == [100 + 3 * ranks.size, 0]
 
 
 def train_in_a_group_of_one(*arguments, **options):

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from distributed.groups import meet_again, share_a_bank, train_in_a_group_of_one
+from distributed.groups import meet_again, share_a_bank, time_the_serial_work, train_in_a_group_of_one
 from distributed.workers import on_ranks
 from support import weights_of
 from vpntk_dist import fit
@@ -20,6 +20,10 @@ def test_restarted_ranks_ignore_the_addresses_of_dead_ones(late):
 
 def test_rank_0s_tensors_are_broadcast_and_never_pickled():
     assert on_ranks(3, share_a_bank) == [0, 0, 0]
+
+
+def test_only_what_rank_0_does_by_itself_counts_as_serial_and_only_once():
+    assert on_ranks(2, time_the_serial_work) == [0, 0]
 
 
 def test_torchrun_puts_one_rank_through_the_group_and_ddp(release_of, tmp_path):

@@ -4,7 +4,7 @@ import os
 import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import timedelta
@@ -35,6 +35,23 @@ NCCL_SHARED_BYTES = 2**28
 ROLL_CALL_SECONDS = 0.02
 _patient_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 _apart = ContextVar("apart", default=False)
+
+
+@dataclass
+class Stopwatch:
+    seconds: float = 0.0
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        start = time.process_time()
+        try:
+            yield
+        finally:
+            self.seconds += time.process_time() - start
+
+
+#: The CPU time of this process in work that more ranks would not share. `bench --only scaling` reads it.
+SERIAL = Stopwatch()
 
 
 @dataclass(frozen=True)
@@ -114,9 +131,9 @@ class Ranks:
 
     def main(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0 by itself, and give every rank its result. Its tensors reach the others on the CPU."""
-        with apart():
+        with apart(), self._serial():
             result: Any = self.each(lambda: work() if self.is_main else None)
-        return self.broadcast(result)
+            return self.broadcast(result)
 
     def funnel(self, items: Iterable[T], take: Callable[[T], object]) -> None:
         """Call `take` on rank 0 with each rank's first item, then with each one's second, and so on."""
@@ -124,12 +141,14 @@ class Ranks:
         arrived: list[T] = []
 
         def turn() -> list[T]:
-            for item in arrived:
-                take(item)
+            with self._serial():
+                for item in arrived:
+                    take(item)
             return list(islice(items, 1))
 
         while any(self.gather(bool(own := self.each(turn)))):
-            arrived = [item for theirs in self.collect(own) for item in theirs]
+            with self._serial():
+                arrived = [item for theirs in self.collect(own) for item in theirs]
 
     def agree(self, configuration: object) -> None:
         if len(set(self.gather(digest(configuration)))) > 1:
@@ -158,6 +177,9 @@ class Ranks:
             tensorboard = trace = None
         curves = None if tensorboard is None else Path(tensorboard) / Path(out).resolve().name
         return self.each(lambda: Monitor(self.device, curves, trace, private))
+
+    def _serial(self) -> AbstractContextManager[None]:
+        return SERIAL.running() if self.size > 1 else nullcontext()
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 With T₁ the time of one rank alone, and T₂ that of the busier of two, the serial share is 2·T₂/T₁ − 1. It counts what
 rank 0 does alone and what every rank repeats. A run on a few images gives the part that does not grow with them.
+The serial time for each image is too small to show in such a difference, so it is timed by itself, on rank 0.
 
 torchrun starts this module as the two ranks. Each has one thread, no decoding worker and no GPU.
 """
@@ -18,13 +19,13 @@ from typing import NamedTuple
 
 from vpntk_dist.commands.bench.presets import QUICK_FIT, QUICK_SIZE, stand_in
 from vpntk_dist.commands.bench.private_pass import made_up_shards
-from vpntk_dist.commands.bench.settings import BenchSettings
+from vpntk_dist.commands.bench.settings import LEAST_IMAGES, BenchSettings
 from vpntk_dist.commands.embed import embed
 from vpntk_dist.commands.fit import fit
 from vpntk_dist.commands.predict import predict
 from vpntk_dist.commands.sample import least_effort, sample
 from vpntk_dist.common.errors import UserError
-from vpntk_dist.common.ranks import Ranks, leave
+from vpntk_dist.common.ranks import SERIAL, Ranks, leave
 from vpntk_dist.common.storage import Json
 from vpntk_dist.engine.presets import load_preset
 from vpntk_dist.methods.classifier.rounds import has_classifier
@@ -34,8 +35,7 @@ from vpntk_shards import pack
 
 RANKS = 2
 #: The images of the run that gives the fixed time.
-FEW = 8
-QUICK_IMAGES = 32
+FEW = LEAST_IMAGES // 4
 
 
 class Trial(NamedTuple):
@@ -50,6 +50,14 @@ class Trial(NamedTuple):
     fitting: Json
 
 
+class Run(NamedTuple):
+    """The CPU seconds of one call."""
+
+    by_rank: list[float]
+    #: Rank 0's, while the others waited for it.
+    serial: float
+
+
 def scaling(settings: BenchSettings, folder: Path) -> Json:
     """A row for each of `pack`, `embed`, `sample`, and `predict` if the preset has a classifier."""
     quick = settings.quick
@@ -59,8 +67,8 @@ def scaling(settings: BenchSettings, folder: Path) -> Json:
         preset=settings.preset,
         size=QUICK_SIZE if quick else settings.size,
         extractor=preset.extractor and stand_in(preset.extractor, quick, folder),
-        images=QUICK_IMAGES if quick else settings.images,
-        samples=QUICK_IMAGES if quick else settings.samples,
+        images=LEAST_IMAGES if quick else settings.images,
+        samples=LEAST_IMAGES if quick else settings.samples,
         effort=least_effort(preset.prompt) if quick else 1,
         fitting={"steps": 1, **(QUICK_FIT if quick else {})},
     )
@@ -79,24 +87,32 @@ def scaling(settings: BenchSettings, folder: Path) -> Json:
     return {"preset": trial.preset, "size": trial.size, "commands": json.loads((folder / "rows.json").read_text())}
 
 
-def summary(command: str, count: int, alone: float, few: list[float], shared: list[float]) -> Json:
-    """From CPU seconds: for `count` images on one rank, and on each of two ranks for `FEW` images and for `count`."""
-    fixed = max(few)
-    image = max(alone - fixed, 0) / count
-    # Rank 0's lead over the other rank, as far as it grows with the images.
-    serial = min(max((shared[0] - shared[1]) - (few[0] - few[1]), 0) / count, image)
+def summary(command: str, count: int, few: Run, alone: Run, shared: Run) -> Json:
+    """From `FEW` images, which one rank takes, `count` on rank 0 alone, and `count` on both ranks."""
+    one_rank, waiting = alone.by_rank
+    busier = max(shared.by_rank)
+    image = max(one_rank - max(few.by_rank), 0) / (count - FEW)
+    serial = max(shared.serial - few.serial, 0) / (count - FEW)
     return {
         "command": command,
         "images": count,
-        "one_rank_s": alone,
-        "rank_0_s": shared[0],
-        "rank_1_s": shared[1],
-        "balance": max(shared) / min(shared),
-        "serial_share": min(max(RANKS * max(shared) / alone - 1, 0), 1),
-        "fixed_s": fixed,
+        "one_rank_s": one_rank,
+        "waiting_rank_s": waiting,
+        "rank_0_s": shared.by_rank[0],
+        "rank_1_s": shared.by_rank[1],
+        "balance": busier / min(shared.by_rank),
+        "serial_share": min(max(RANKS * busier / one_rank - 1, 0), 1),
+        "fixed_s": max(max(few.by_rank) - FEW * image, 0),
         "ms_per_image": 1000 * image,
         "serial_ms_per_image": 1000 * serial,
     }
+
+
+def _timed(work: Callable[[], object], ranks: Ranks) -> Run:
+    serial = SERIAL.seconds
+    start = time.process_time()
+    work()
+    return Run(ranks.gather(time.process_time() - start), SERIAL.seconds - serial)
 
 
 def _measure(trial: Trial, ranks: Ranks) -> list[Json]:
@@ -119,15 +135,11 @@ def _measure(trial: Trial, ranks: Ranks) -> list[Json]:
         return predict(release, folder / str(count) / "shards", out=out.with_suffix(".csv"), **extractor)
 
     def row(command: str, work: Callable[[int, Path], object], count: int) -> Json:
-        def seconds(count: int, run: str) -> float:
-            start = time.process_time()
-            work(count, folder / f"{command}-{run}")
-            return time.process_time() - start
-
-        seconds(FEW, "warm")
-        few = ranks.gather(seconds(FEW, "few"))
-        alone = ranks.main(lambda: seconds(count, "alone"))
-        return summary(command, count, alone, few, ranks.gather(seconds(count, "shared")))
+        work(FEW, folder / f"{command}-warm")
+        few = _timed(lambda: work(FEW, folder / f"{command}-few"), ranks)
+        alone = _timed(lambda: ranks.main(lambda: work(count, folder / f"{command}-alone")), ranks)
+        shared = _timed(lambda: work(count, folder / f"{command}-shared"), ranks)
+        return summary(command, count, few, alone, shared)
 
     rows = [row("pack", run_pack, trial.images), row("embed", run_embed, trial.images)]
     fit(release, model, **extractor, **trial.fitting)

@@ -43,6 +43,8 @@ class UtilityOptions(Cached):
 
 USUAL_PARTS = ("kernel", "private-pass", "fit", "presets")
 PARTS = (*USUAL_PARTS, "scaling")
+#: Scaling compares a run with one on a quarter of this many images.
+LEAST_IMAGES = 32
 
 
 class BenchSettings(UtilityOptions, Command):
@@ -58,8 +60,10 @@ class BenchSettings(UtilityOptions, Command):
         "SHARDS", "real images, in place of made-up ones; nothing is released", default=None
     )
     only: Sequence[str] = option("PART,…", "the parts to run", default=USUAL_PARTS, choices=PARTS)
-    images: int = option("N", "for scaling: made-up images to pack, embed and predict", default=4096, low=1, high=10**6)
-    samples: int = option("N", "for scaling: images to sample", default=1024, low=1, high=10**6)
+    images: int = option(
+        "N", "for scaling: made-up images to pack, embed and predict", default=4096, low=LEAST_IMAGES, high=10**6
+    )
+    samples: int = option("N", "for scaling: images to sample", default=1024, low=LEAST_IMAGES, high=10**6)
     quick: bool = option("", "small sizes, to check that it runs", default=False)
     profile: bool = option("", "also write a trace for Perfetto, and list the costliest operations", default=False)
 
