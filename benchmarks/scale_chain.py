@@ -3,7 +3,8 @@
     python benchmarks/scale_chain.py --scratch FOLDER [--images 1280000] [--size 8] [--colour]
 
 Each step prints its CPU time, the most memory that one rank held with its workers, and its scratch disk: the most
-that lay on disk while it ran, beyond what it left. The status is 1 if a limit is passed or an image is lost.
+that lay on disk while it ran, beyond what it left. The status is 1 if a limit is passed, an image is lost, or a step
+ended before it could be killed.
 """
 
 import argparse
@@ -32,7 +33,7 @@ CLASSES = ("dark", "light")
 BRIGHTER = 64
 FILE_IMAGES = 10_000
 LOOK_SECONDS = 2
-PROGRESS = re.compile(r"([\d,]+) of ([\d,]+)")
+PROGRESS = re.compile(r"(?:pack: image|embed: round) ([\d,]+) of ([\d,]+)")
 
 
 def make_images(source: Path, count: int, side: int, channels: int) -> None:
@@ -111,14 +112,14 @@ class Step:
 
 def is_half_way(line: str) -> bool:
     found = PROGRESS.search(line)
-    if found is None or not line.rstrip().endswith("GiB"):
+    if found is None:
         return False
     done, total = (int(number.replace(",", "")) for number in found.groups())
     return 2 * done >= total
 
 
 def run(work: Path, images: int, line: str, *more: object, kill: bool = False) -> tuple[dict, bool]:
-    """The command's result, and whether it kept to the limits."""
+    """The command's result, and whether it kept to the limits and was killed as planned."""
     step = Step(work, [*line.split(), *map(str, more)])
     printed = step.attempt(kill) or step.attempt(kill=False)
     left = sum(sizes(work))
@@ -133,7 +134,7 @@ def run(work: Path, images: int, line: str, *more: object, kill: bool = False) -
     }
     print(json.dumps(row), flush=True)
     is_within_limits = row["rank_gib"] < MOST_RANK_GIB and row["scratch_kb_per_image"] < MOST_SCRATCH_KB
-    return json.loads(printed or "{}"), is_within_limits
+    return json.loads(printed or "{}"), is_within_limits and kill == (step.killed_at is not None)
 
 
 def main() -> int:
@@ -157,12 +158,12 @@ def main() -> int:
             run(work, count, "sample model --out synthetic --count 1000"),
             run(work, count, "predict release shards --out labels.csv"),
         ]
-        (packed, embedded, *_, predicted), within_limits = zip(*steps, strict=True)
+        (packed, embedded, *_, predicted), passed = zip(*steps, strict=True)
         with (work / "labels.csv").open() as table:
             rows = sum(1 for _ in table) - 1
     counts = {"packed": packed["count"], "predicted": predicted["count"], "rows": rows}
     print(json.dumps(counts | {"epsilon_spent": embedded["epsilon_spent"], "accuracy": predicted["accuracy"]}))
-    return int(not all(within_limits) or set(counts.values()) != {count})
+    return int(not all(passed) or set(counts.values()) != {count})
 
 
 if __name__ == "__main__":
