@@ -57,6 +57,10 @@ def without_extension(name: str) -> str:
     return stem if dot and (extension.lower() in IMAGE_EXTENSIONS or extension.lower() in DICOM_EXTENSIONS) else name
 
 
+def stem_of(path: str) -> str:
+    return without_extension(path.rpartition("/")[2])
+
+
 def is_dicom(start: bytes) -> bool:
     """By the mark after the preamble or, in an old file without one, by the first tag."""
     return start.startswith(_DICOM_MARK, _DICOM_PREAMBLE) or _DICOM_FIRST_TAG.match(start) is not None

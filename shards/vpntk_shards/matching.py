@@ -15,7 +15,7 @@ from .names import composed, number_text, split_named_in, tidied
 ANY_FOLDERS = "*"
 # What a labelling tool's address has around a file's path: a query that holds it, one that follows it, and a random
 # start of an uploaded name.
-_ADDED_BY_SERVERS = re.compile(r"\?d=|\?.*|(?<![^/])[0-9a-f]{8}-(?=[^/]+$)")
+_ADDED_BY_SERVERS = re.compile(r"\?d=|\?.*|(?<![^/])[0-9a-f]{8}(?:(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})?-(?=[^/]+$)")
 
 
 def _slashed(name: str) -> str:

@@ -25,10 +25,10 @@ def item(**tags):
     return [data]
 
 
-def table(values, first, bits):
+def table(values, first, bits, stored="<u2"):
     (data,) = item()
-    data.add_new("LUTDescriptor", "US", [len(values), first, bits])
-    data.add_new("LUTData", "OW", np.array(values, "<u2").tobytes())
+    data.add_new("LUTDescriptor", "US", [len(values) % 2**16, first, bits])
+    data.add_new("LUTData", "OW", np.array(values, stored).tobytes())
     return [data]
 
 
@@ -69,6 +69,10 @@ FORMS = {
     "table.dcm": (dicom(GREY.astype("u2") + 100, 12, VOILUTSequence=table(range(1020, -1, -4), 100, 10)), ~GREY),
     "narrow-table.dcm": (dicom(TWELVE, 12, VOILUTSequence=table(range(4096), 0, 16)), GREY),
     "wide-table.dcm": (dicom(GREY, VOILUTSequence=table(range(0, 65536, 257), 0, 12)), GREY),
+    "table-of-bytes.dcm": (dicom(TWELVE, 12, VOILUTSequence=table(np.arange(4096) // 16, 0, 16, "u1")), GREY),
+    "full-table.dcm": (dicom(TWELVE * 16, VOILUTSequence=table(np.arange(2**16) // 256, 0, 8, "u1")), GREY),
+    "table-from-one.dcm": (dicom(TWELVE, 12, VOILUTSequence=table(range(1, 4097), 0, 16)), GREY),
+    "absurd-spacing.dcm": (dicom(GREY, PixelSpacing=[1, 100000]), GREY),
     "unsigned-start.dcm": (dicom(GREY.astype("i2") - 100, VOILUTSequence=table(range(256), 65436, 8)), GREY),
     "empty-table.dcm": (dicom(HOUNSFIELD, VOILUTSequence=item(), **WINDOW), GREY),
     "modality-table.dcm": (
@@ -148,8 +152,10 @@ def test_slopes_that_differ_need_a_range(tmp_path):
         dicom(TWELVE, WindowCenter=32768, WindowWidth=65536),
         dicom(np.where(np.tri(32), HOUNSFIELD, -32768).astype("i2")),
         dicom(np.where(np.tri(32), TWELVE, 65535).astype("u2"), **padded_with(65535)),
+        dicom(np.where(np.tri(32), TWELVE.astype("i2"), -2000).astype("u2")),
+        dicom(TWELVE, 12, WindowCenter=128, WindowWidth=256),
     ],
-    ids=["window-beside", "window-too-wide", "undeclared-padding", "padding"],
+    ids=["window-beside", "window-too-wide", "undeclared-padding", "padding", "padding-without-sign", "burnt-out"],
 )
 def test_a_set_that_comes_out_flat_is_refused(tmp_path, data):
     with pytest.raises(ShardError, match=r"next to nothing visible.*--range"):

@@ -27,7 +27,10 @@ def packed(tmp_path):
 
 @pytest.mark.parametrize(
     "mask",
-    ["{c}/{n}_mask.png", "{c}/{n}_mask_1.png", "{c}/{n}-Segmentation.png", "{c}/mask_{n}.png", "{c}/masks/{n}.png"],
+    [
+        *("{c}/{n}_mask.png", "{c}/{n}_mask_1.png", "{c}/{n}-Segmentation.png", "{c}/mask_{n}.png"),
+        *("{c}/masks/{n}.png", "{c}/{n}_anno.bmp"),
+    ],
 )
 def test_masks_are_named_and_can_be_left_out(packed, mask):
     scans = [("with_mask", "scan (1)"), ("without_mask", "scan (2)")]
@@ -35,6 +38,22 @@ def test_masks_are_named_and_can_be_left_out(packed, mask):
     (note,) = packed(files).notes
     report = packed(files, exclude=[advised("--exclude", note)])
     assert contents(packed.out) == {png(0): "with_mask", png(1): "without_mask"} and report.notes == []
+
+
+@pytest.mark.parametrize(
+    ("scan", "mask"),
+    [
+        ("{c}/{n}_image.png", "{c}/{n}_mask.png"),
+        ("{c}/img{n}.png", "{c}/seg{n}.png"),
+        ("{c}/{n}.png", "{c}/{n}mask.png"),
+        ("{c}/{n}.png", "{c} GT/{n}.png"),
+    ],
+)
+def test_masks_whose_paths_differ_from_their_scans_by_a_word(packed, scan, mask):
+    files = [form.format(c=c, n=n) for form in (scan, mask) for c, n in ("a1", "b2")]
+    (note,) = packed(files).notes
+    report = packed(files, exclude=[advised("--exclude", note)])
+    assert contents(packed.out) == {png(0): "a", png(1): "b"} and report.notes == []
 
 
 def test_masks_under_any_name_are_told_by_their_levels(packed):
@@ -51,6 +70,10 @@ def test_masks_under_any_name_are_told_by_their_levels(packed):
         ["{}.png", "aug_0_{}.png", "aug_12_{}.png"],
         ["{}.png", "{}_bright1.png", "{}_bright2.png"],
         ["{}.png", "{} - Copy.png", "{} - Copy (2).png"],
+        ["{}.png", "{} (1).png", "{} (2).png"],
+        ["{}.png", "{}.jpg", "{}.bmp"],
+        ["{}.png", "augmented/{}.png", "{}.jpg"],
+        ["rotated_{}.png", "flipped_{}.png", "zoom_{}.png"],
     ],
     ids=lambda versions: versions[1],
 )
@@ -61,6 +84,22 @@ def test_versions_of_one_photograph_are_named_and_can_be_one_person(packed, vers
     (note,) = packed(files).notes
     report = packed(files, person_pattern=advised("--person-pattern", note))
     assert (report.count, report.persons, report.notes) == (6, 2, [])
+
+
+def test_augmented_copies_that_name_no_original(packed):
+    assert "--persons" in packed(["a/aug_0_4711.png", "b/aug_0_815.png"]).notes[0]
+
+
+def test_versions_of_the_whole_set_side_by_side(packed, tmp_path):
+    (note,) = packed([f"{version}/{label}/0.png" for version in ("colour", "grey") for label in "ab"]).notes
+    assert note.endswith(f"pack {tmp_path}/in/colour alone.")
+
+
+def test_files_of_an_unknown_kind_are_named_unless_they_are_few(packed):
+    with pytest.raises(ShardError, match=r"such as 'a/0\.raw'.*convert them to PNG"):
+        packed({"a/0.raw": b"x"})
+    assert packed(["a/0.png", "b/1.png"]).notes == []
+    assert "2 of the files, such as 'a/0.raw'" in packed({"b/1.raw": b"x"}).notes[0]
 
 
 def test_ordinary_names_get_no_note(packed):
@@ -108,6 +147,10 @@ JSON_FORMS = {
     "pairs": {"labels": [["x/0.png", "a"], ["x/1.png", "b"]]},
     "mapping": {"0.png": "a", "1.png": ["b"]},
     "mapping-of-records": {"0.png": {"label": "a"}, "1.png": {"label": "b"}},
+    "columns": {"image": ["0.png", "1.png"], "labels": ["a", "b"]},
+    "pandas": {"file": {"7": "0.png", "8": "1.png"}, "label": {"8": "b", "7": "a"}},
+    "via": {"_via_img_metadata": {f"{n}.png99": {"filename": f"{n}.png", "label": "ab"[n]} for n in range(2)}},
+    "uuids": {f"/upload/0a1b2c3d-1111-2222-3333-444455556666-{n}.png": "ab"[n] for n in range(2)},
     "records": [{"image": "0.png", "class": "a"}, {"image": "1.png", "class": "b"}],
     "uploads": [label_studio("/data/upload/3/0a1b2c3d-0.png", "a"), label_studio("/data/upload/3/ffe00a12-1.png", "b")],
     "local-files": [label_studio("/data/local-files/?d=in/x%2F0.png", "a"), label_studio("s3://b/x/1.png?k=a/b", "b")],
@@ -133,6 +176,27 @@ def test_a_file_of_labels_for_each_image_asks_for_a_table(packed, annotation):
     assert "write a CSV" in packed(files).notes[0]
     with pytest.raises(ShardError, match="write a CSV"):
         packed(files, label_column="label")
+
+
+@pytest.mark.parametrize("name", ["lines.json", "output.manifest"])
+def test_json_lines_under_other_names(packed, tmp_path, name):
+    lines = '{"file": "0.png", "label": "a"}\n{"file": "1.png", "label": "b"}'
+    assert packed({"0.png": png(0), "1.png": png(1), name: lines}, labels=tmp_path / "in" / name).classes == ["a", "b"]
+
+
+@pytest.mark.parametrize(("name", "text"), [("cvat.xml", '<image name="0.png">'), ("list.txt", "x/0.png 3")])
+def test_a_list_that_is_no_table_asks_for_one(packed, tmp_path, name, text):
+    files = {"x/0.png": png(0), name: text}
+    assert f"such as {name!r} hold the labels, write a CSV" in packed(files).notes[0]
+    with pytest.raises(ShardError, match="rite a CSV"):
+        packed(files, labels=tmp_path / "in" / name)
+
+
+def test_names_that_differ_are_not_sent_back_to_a_flag_that_was_given(packed, tmp_path):
+    files = {"0.png": png(0), "t.csv": "file,label\nupload/77f_0.png,a"}
+    with pytest.raises(ShardError, match="a prefix that a tool added") as refusal:
+        packed(files, labels=tmp_path / "in/t.csv", path_prefix="*")
+    assert "--path-prefix" not in str(refusal.value)
 
 
 @pytest.mark.parametrize("table", ["{}.csv", "{}/_classes.csv"])

@@ -159,6 +159,17 @@ def test_tars_of_several_splits(tmp_path, command, train, valid):
         command(source, tmp_path / "test", classes=CLASSES, split="test")
 
 
+@both_commands
+@pytest.mark.parametrize("held_out", ["set-dev-00", "testset", "setVal"])
+def test_tars_that_may_be_held_out_are_named(tmp_path, command, held_out):
+    source = lay_out(tmp_path / "tars", {"set.tar": tar_of("01"), f"{held_out}.tar": tar_of("1", first=2)})
+    assert f"'{held_out}.tar' may be a validation" in command(source, tmp_path / "all", classes=CLASSES).notes[0]
+    (source / "valid").mkdir()
+    (source / f"{held_out}.tar").rename(source / f"valid/{held_out}.tar")
+    command(source, tmp_path / "train", classes=CLASSES)
+    assert contents(tmp_path / "train") == CAT_DOG
+
+
 @pytest.mark.parametrize(("suffix", "compress"), [("tar.gz", gzip.compress), ("tar.xz", lzma.compress)])
 def test_index_sends_compressed_tars_to_pack_which_takes_them(tmp_path, suffix, compress):
     data = compress(tar_of(["cat", "dog", {"label": None}]))

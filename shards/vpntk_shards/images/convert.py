@@ -26,6 +26,10 @@ FLAT_SPAN = 20
 _ICON_PIXELS = 16 * 16
 # A scan fills more than this share of its padded frame.
 _LEAST_SCANNED = 0.25
+# A negative padding value in a file without signs comes out at least this bright.
+_LEAST_WHITE_PADDING = 240
+# A window or a range that turns more than this share of a picture white has burnt it out.
+_MOST_WHITE = 0.9
 # A mask has at most this many levels.
 _MASK_LEVELS = 4
 # Floats without a range should lie in 0 to 1. Neither their distance from it nor their share may pass this.
@@ -185,7 +189,7 @@ def _look_at(pixels: np.ndarray, picture: Picture, by_type: bool) -> tuple[Trait
     is_judged = is_scaled or math.prod(pixels.shape[:2]) > _ICON_PIXELS
     # The grid may miss a fine pattern, so all pixels have the last word.
     is_flat = is_judged and _is_flat(levels) and _is_flat(_sorted_levels(pixels, may_be_padded))
-    is_burnt_out = by_type and _overshoots(picture.values[grid])
+    is_burnt_out = _overshoots(picture.values[grid]) if by_type else _is_burnt_out(some, picture.values[grid])
     found = {
         Trait.COLOUR: np.abs(some - some[..., :1].astype(np.int16)).sum() >= some.size,
         Trait.FRAMES: picture.frames > 1,
@@ -202,13 +206,19 @@ def _sorted_levels(pixels: np.ndarray, may_be_padded: bool) -> np.ndarray:
     levels = np.sort(pixels, axis=None, kind="stable")
     if not may_be_padded:
         return levels
-    inner = levels[(levels > 0) & (levels < 255)]
+    inner = levels[(levels > 0) & (levels < _LEAST_WHITE_PADDING)]
     return inner if len(inner) > _LEAST_SCANNED * len(levels) else levels
 
 
 def _is_flat(levels: np.ndarray) -> bool:
     outliers = int(_OUTLIERS * len(levels))
     return bool(levels[-1 - outliers] - levels[outliers] < FLAT_SPAN)
+
+
+def _is_burnt_out(pixels: np.ndarray, values: np.ndarray) -> bool:
+    """White paper is white in the file too. Here the window has made many values the same white."""
+    is_white = pixels.min(2) == 255
+    return bool(is_white.mean() > _MOST_WHITE and len(np.unique(values[is_white])) > FLAT_SPAN)
 
 
 def _overshoots(values: np.ndarray) -> bool:

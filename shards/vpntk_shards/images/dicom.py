@@ -30,6 +30,10 @@ _OTHER_MODALITIES = frozenset({"SEG", "RTDOSE", "RTSTRUCT", "RTPLAN", "SR", "PR"
 _OTHER_TYPES = ("DOSE", "PROTOCOL", "REPORT", "SCREEN SAVE")
 # Each gives a pixel's height and then its width.
 _PIXEL_SHAPES = ("PixelSpacing", "ImagerPixelSpacing", "NominalScannedPixelSpacing", "PixelAspectRatio")
+# No scanner's pixels are longer than this many times their width, so such a tag is wrong.
+_LONGEST_PIXEL = 50
+# A table that declares no entries has this many.
+_MOST_ENTRIES = 2**16
 
 
 def read(name: str, data: bytes) -> Picture:
@@ -122,7 +126,8 @@ class _Table:
             return None
         count, first, bits = descriptor
         if isinstance(data, bytes):
-            is_packed = bits <= 8 and len(data) <= count + 1
+            spare_bytes = len(data) - (count or _MOST_ENTRIES)
+            is_packed = spare_bytes in (0, 1) or (spare_bytes < 0 and bits <= 8)
             is_big_endian = item.original_encoding[1] is False
             data = np.frombuffer(data, "u1" if is_packed else ">u2" if is_big_endian else "<u2")
         entries = np.array(data, np.int64, ndmin=1) % 2**16
@@ -134,7 +139,9 @@ class _Table:
         return self.entries.take(np.rint(values).astype(np.int64) - self.first, mode="clip")
 
     def brightness(self, values: np.ndarray) -> np.ndarray:
-        return self(values) / (2 ** int(self.entries.max()).bit_length() - 1)
+        """White is the top of the fewest bits that hold the entries. Some tables end one above it."""
+        bits = max(1, int(self.entries.max() - 1).bit_length())
+        return self(values) / (2**bits - 1)
 
 
 def _slope_and_intercept(tags: Any) -> tuple[float, float]:
@@ -179,7 +186,8 @@ def _padding(tags: Any, values: np.ndarray) -> np.ndarray | None:
 
 def _pixel_width(tags: Any) -> float:
     shapes = (_numbers(tags, key) for key in _PIXEL_SHAPES)
-    height, width = next((shape for shape in shapes if len(shape) == 2 and min(shape) > 0), (1, 1))
+    sound = (shape for shape in shapes if len(shape) == 2 and 0 < max(shape) <= _LONGEST_PIXEL * min(shape))
+    height, width = next(sound, (1, 1))
     return width / height
 
 

@@ -28,6 +28,7 @@ _PNG_CHUNK_FRAME = 12
 _PNG_GREY_OR_RGB = (0, 2)
 # What follows the length of a HEIC file's first box. Phones and messengers often name such a file `.jpg`.
 _HEIC_MARKS = (b"ftyphei", b"ftyphev", b"ftypmif")
+_LFS_MARK = b"version https://git-lfs"
 
 
 def open_image(name: str, data: bytes) -> Image.Image:
@@ -39,6 +40,8 @@ def open_image(name: str, data: bytes) -> Image.Image:
     except UnidentifiedImageError as error:
         if data.startswith(_HEIC_MARKS, 4):
             raise UnreadableError("HEIC, which must be converted to JPEG first") from error
+        if data.startswith(_LFS_MARK):
+            raise UnreadableError("only Git LFS pointers, which `git lfs pull` replaces") from error
         raise UnreadableError("not an image in a known format") from error
     check_pixels(name, *image.size)
     return image

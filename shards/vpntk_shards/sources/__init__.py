@@ -20,6 +20,7 @@ from ..webdatasets import named_tars
 from . import advice, celeba, class_folders, label_table, npz, parquet, tars
 from .base import NothingToPackError, Options, Source
 from .celeba import is_celeba
+from .derived import on_derived_images
 from .labelling import is_named_task
 
 __all__ = ["Options", "Source", "declares_classes", "is_celeba", "kind_of", "open_source", "splits"]
@@ -33,7 +34,8 @@ def open_source(source: str | Path, options: Options) -> Source:
         raise ShardError(f"The source {source} is a URL. Download it first. Only shards can be read remotely.")
     path = Path(source).expanduser()
     found = _open_folder(path, options) if path.is_dir() else _open_file(path, options)
-    found.notes += advice.on_foreign_files(name for name in found.skipped if not options.excludes(name))
+    unread = [name for name in found.skipped if not options.excludes(name)]
+    found.notes += advice.on_foreign_files(unread) + advice.on_unknown_files(unread, len(found.names))
     if options.exclude:
         found.skipped += filter(options.excludes, found.names)
         found = found.only([row for row, name in enumerate(found.names) if not options.excludes(name)])
@@ -51,7 +53,7 @@ def open_source(source: str | Path, options: Options) -> Source:
     if found.root is not None and not options.keep_links:
         found = _without_links(found, found.root.resolve())
     found = _with_final_classes(found, options)
-    found.notes += advice.on_derived_images(found.names, has_persons=found.persons is not None)
+    found.notes += on_derived_images(found.names, has_persons=found.persons is not None)
     found.notes += advice.on_classes(found.classes, found.labels, options)
     return found
 

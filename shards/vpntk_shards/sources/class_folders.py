@@ -195,6 +195,12 @@ def _doubts(root: Path, classes: Sequence[str], places: dict[Folders, _Place]) -
             )
         if is_like_split:
             notes.append(f"The folder {folders[-1]!r} is taken for a class. If it is a split, pack that folder alone.")
+    shared = set.intersection(*within.values()) if len(within) > 1 else set()
+    if len(shared) > 1 and all(subfolders == shared for subfolders in within.values()):
+        notes.append(
+            f"Each class has the same folders within it ({', '.join(sorted(shared)[:10])}). If those are the classes, "
+            f"and the outer folders are versions of the same images, pack {root.joinpath(*min(within))} alone."
+        )
     if len(classes) == 1 and len(places) > 1:
         common = os.path.commonpath(["/".join(path) for path in places])
         depth = len(Path(common).parts)

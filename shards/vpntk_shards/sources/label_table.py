@@ -165,8 +165,10 @@ def _read_tables(listing: Listing, paths: Sequence[Path], options: Options) -> _
     rows = [row for table in tables for row in table.rows]
     if rows and not any(row.name for row in rows):
         on_disk = f"such as {listing.images[0]!r}" if listing.images else "of which there are none"
+        moved = " If the files were moved, --path-prefix '*' goes by their names alone." * (options.path_prefix is None)
         fix = " ".join(advice.on_foreign_files(listing.others)) or (
-            "Check the folder and --file-column. If the files were moved, --path-prefix '*' goes by their names alone."
+            f"Check the folder and --file-column.{moved} If the names differ, as by a prefix that a tool added, "
+            "write a CSV whose column file has each image's own name."
         )
         raise ShardError(
             f"{listing.root} has no image to pack: no cell of {paths[0]}, such as {rows[0].file!r}, names one of its "
@@ -305,5 +307,6 @@ def _no_header(table: Table, options: Options) -> ShardError:
     return ShardError(
         f"{table.path} has no header with the columns {wanted}. It has: {excerpt(table.likely_header()) or 'nothing'}. "
         "Name the right ones with --file-column and --label-column, and any of persons or splits with "
-        "--person-column and --split-column."
+        "--person-column and --split-column. For a column of flags for each class, give --label-column A,B,…. "
+        "If it has no header, or no such columns, write a CSV with the columns file and label from it."
     )

@@ -1,5 +1,6 @@
 """WebDataset tars as a source for `pack`, also compressed ones, which cannot be read in place."""
 
+import re
 import tarfile
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
@@ -16,6 +17,8 @@ from ..persons import person_key
 from ..threads import in_threads
 from ..webdatasets import UNPACK, Files, field_of, image_of, is_tar_name, label_of, members, repeated_key, tar_errors
 from .base import Options, Source
+
+_HELD_OUT = re.compile(r"(?i:(?<![a-z])(?:dev|eval|h[eo]ld[_-]?out|val|test))|Dev|Eval|Val|Test")
 
 
 class _Row(NamedTuple):
@@ -43,12 +46,24 @@ def of_split(names: Sequence[str], options: Options, where: str | Path) -> tuple
     """The tars of the chosen split, and a note on the others. Tars that are all of one split need no choice."""
     offered = splits(names)
     if len(offered) < 2 and options.split is None:
-        return list(names), []
+        return list(names), _on_held_out(names)
     split = options.chosen_split(offered, Path(where))
     chosen = [name for name in names if (split_named_in(name) or "train") == split]
     others = sorted(set(names).difference(chosen))
     note = f"Only the tars of the split {split!r} are read, and not {len(others):,} others"
-    return chosen, [f"{note}, such as {others[0]!r}. --split chooses another."] if others else []
+    notes = [f"{note}, such as {others[0]!r}. --split chooses another."] if others else []
+    return chosen, notes + _on_held_out(chosen)
+
+
+def _on_held_out(names: Sequence[str]) -> list[str]:
+    """A note on tars that are read together though some seem held out, by a word that is not taken for a split's."""
+    doubtful = [name for name in names if _HELD_OUT.search(name)]
+    if not 0 < len(doubtful) < len(names):
+        return []
+    return [
+        f"Tars such as {doubtful[0]!r} may be a validation or test split, and are read with the others. If they are, "
+        "move them into a folder named valid or test."
+    ]
 
 
 def read(root: Path, names: Sequence[str], options: Options) -> Source:

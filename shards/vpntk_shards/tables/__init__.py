@@ -5,12 +5,21 @@ from pathlib import Path
 from ..errors import ShardError
 from ..limits import check_file_size
 from . import grids
-from .base import Column, Header, Table, column_key, find_column
+from .base import FILE_COLUMNS, Column, Header, Table, column_key, find_column
 from .text import SEPARATORS, TextTable
 
-__all__ = ["SEPARATORS", "Column", "Header", "Table", "TextTable", "column_key", "find_column", "open_table"]
+__all__ = [
+    "FILE_COLUMNS",
+    "SEPARATORS",
+    "Column",
+    "Header",
+    "Table",
+    "TextTable",
+    "column_key",
+    "find_column",
+    "open_table",
+]
 
-FILE_COLUMNS = ("file", "filename", "file_name", "path", "image", "image_id", "key", "data.image")
 LABEL_COLUMNS = ("label", "class", "labels", "annotations.result.value.choices")
 PERSON_COLUMNS = ("person", "person_id", "identity", "celeb_id", "patient", "patient_id")
 
@@ -20,6 +29,7 @@ _READERS = {
     ".json": grids.whole_json,
     ".jsonl": grids.jsonl,
     ".ndjson": grids.jsonl,
+    ".manifest": grids.jsonl,
     ".parquet": grids.parquet,
 }
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from ..errors import ShardError
 
 HEADER_LINES = 100
+FILE_COLUMNS = ("file", "filename", "file_name", "path", "image", "image_id", "key", "data.image")
 # A line's number, from 1, and its cells.
 Row = tuple[int, list[str]]
 # The names that a column may have, the best first.

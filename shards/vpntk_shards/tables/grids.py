@@ -13,11 +13,11 @@ from typing import Any
 from ..errors import ShardError
 from ..limits import MAX_FILE_BYTES, check_file_size
 from ..names import composed
-from .base import HEADER_LINES, Header, Row, Table, trimmed
+from .base import FILE_COLUMNS, HEADER_LINES, Header, Row, Table, find_column, trimmed
 from .text import read_lines
 
 # Where a JSON object keeps its rows, if it is not itself a mapping from files to labels.
-_CONTAINERS = ("labels", "annotations", "samples", "items", "data", "images")
+_CONTAINERS = ("labels", "annotations", "samples", "items", "data", "images", "_via_img_metadata")
 
 
 @dataclass
@@ -79,21 +79,44 @@ def jsonl(path: Path) -> Grid:
 
 
 def whole_json(path: Path) -> Grid:
-    """A list of records or of pairs, a mapping from files to labels, or COCO. A row's number is its "line"."""
-    content = json.loads("".join(read_lines(path)))
+    """A list of records or of pairs, a mapping from files to labels, columns, or COCO. A row's number is its "line"."""
+    try:
+        content = json.loads("".join(read_lines(path)))
+    except json.JSONDecodeError as error:
+        if error.msg != "Extra data":
+            raise
+        return jsonl(path)
     if isinstance(content, dict) and {"images", "annotations", "categories"} <= content.keys():
         content = list(_coco(content))
+    if isinstance(content, dict) and _has_columns(content):
+        content = _rows_of_columns(content)
     if isinstance(content, dict):
         content = next((content[key] for key in _CONTAINERS if isinstance(content.get(key), list | dict)), content)
     items = content.items() if isinstance(content, dict) else content
     return _of_records(path, enumerate(map(_record, items), 1))
 
 
+def _has_columns(content: dict[str, Any]) -> bool:
+    is_nested = all(isinstance(column, list | dict) for column in content.values())
+    return is_nested and find_column(list(content), FILE_COLUMNS) is not None
+
+
+def _rows_of_columns(content: dict[str, Any]) -> list[dict[str, Any]]:
+    """A column is a list or, as pandas writes it, a mapping from each row's index."""
+    rows: dict[object, dict[str, Any]] = {}
+    for name, column in content.items():
+        for index, cell in column.items() if isinstance(column, dict) else enumerate(column):
+            rows.setdefault(index, {})[name] = cell
+    return list(rows.values())
+
+
 def _record(item: Any) -> dict[str, Any]:
     if isinstance(item, dict):
         return item
     file, value = item
-    return {"file": file, **value} if isinstance(value, dict) else {"file": file, "label": value}
+    if isinstance(value, dict):
+        return {"file": value.get("filename", file), **value}
+    return {"file": file, "label": value}
 
 
 def _coco(content: dict[str, Any]) -> Iterator[dict[str, Any]]:
