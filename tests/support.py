@@ -17,7 +17,7 @@ from vpntk_dist.privacy.calibration import Guarantee
 from vpntk_shards import open_shards, write_shards
 
 CLASSES = ("red", "green", "blue")
-PRESETS = ("paper", "features", "images", "painter", "dp-ntk", "dp-merf", "dp-hp", "pearl")
+PRESETS = ("vpntk", "paper", "features", "images", "painter", "dp-ntk", "dp-merf", "dp-hp", "pearl")
 #: Options for a release that takes a moment and has two rounds.
 SMALL = {"preset": "painter", "size": 8, "extractor": "none"}
 #: Tests compare sums with a unit and without it. Under `replace`, views that never point apart have a gain.

@@ -44,6 +44,10 @@ class Aim:
     pull: float = 8.0
     #: Of the total variation, in units of the image's contrast.
     smoothness: float = 0.02
+    #: The largest zoom and shift of what the extractor is shown, as parts of the side.
+    jitter: float = 0.04
+    #: The deviation of the grain that is added to it, in units of the image's contrast.
+    grain: float = 0.3
 
 
 class Goal(nn.Module):
@@ -199,5 +203,6 @@ class Loss(ImageObjective):
     def _signals(self, images: Tensor, jitter: Tensor, grain: Tensor) -> Tensors:
         """The extractor sees each image moved and grainy, or a prompt would learn to fool that one network."""
         shared = self.shared
-        seen = jittered(images, jitter, grain, shared.extractor.side)
+        moves = self.aim.jitter * (2 * torch.special.ndtr(jitter) - 1)
+        seen = jittered(images, moves, self.aim.grain * grain, shared.extractor.side)
         return shared.signals(seen, shared.layers) | shared.signals(images, [PIXELS, WAVELETS])

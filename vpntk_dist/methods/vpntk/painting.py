@@ -17,10 +17,7 @@ _BLUR = 5
 _LEAST_CONTRAST = 1.4e-3
 #: Normal numbers for one image's zoom and its two shifts.
 JITTER_NOISE = 3
-#: The largest zoom and shift, as parts of the side.
-_JITTER = 0.04
-#: The deviation of the grain, and the step below which the total variation is smooth, in units of the contrast.
-_GRAIN = 0.3
+#: The step below which the total variation is smooth, in units of the contrast.
 _SMOOTH_STEP = 0.15
 
 
@@ -43,10 +40,10 @@ def roughness(images: Tensor) -> Tensor:
 
 def jittered(images: Tensor, jitter: Tensor, grain: Tensor, side: int) -> Tensor:
     """Images with grain, zoomed and shifted a little, at `side`. They are not mirrored: an X-ray has a left side."""
-    zoom, shifts = (_JITTER * (2 * torch.special.ndtr(jitter) - 1)).tensor_split([1], 1)
+    zoom, shifts = jitter.tensor_split([1], 1)
     moves = torch.cat([torch.diag_embed((1 + zoom).expand(-1, 2)), 2 * shifts[:, :, None]], 2)
     places = F.affine_grid(moves, [len(images), 1, side, side], align_corners=False)
-    grainy = images + _GRAIN * contrast(images) * grain.view_as(images[:, :1])
+    grainy = images + contrast(images) * grain.view_as(images[:, :1])
     return F.grid_sample(grainy, places, padding_mode="reflection", align_corners=False)
 
 
@@ -60,9 +57,9 @@ class Painting(nn.Module):
     #: [3, bands]: how far an image's levels may lie above those of its start.
     headroom: Tensor
 
-    def __init__(self, side: int, channels: int) -> None:
+    def __init__(self, bands: Bands, channels: int) -> None:
         super().__init__()
-        self.bands = Bands(side)
+        self.bands = bands
         self.side = self.bands.spectrum.side
         self.channels = channels
         self.register_buffer("headroom", torch.zeros(3, self.bands.count))

@@ -21,7 +21,7 @@ from vpntk_dist.methods.vpntk.goal import Aim, Goal, Loss, site_maps
 from vpntk_dist.methods.vpntk.network import PromptNetwork
 from vpntk_dist.methods.vpntk.painting import JITTER_NOISE, Painting, enlarged
 from vpntk_dist.methods.vpntk.rounds import BANDS, FEATURES, LEAST_SIDE, MOST_SIDE, NTK, POSITIONS, TEXTURES
-from vpntk_dist.methods.vpntk.signals import BandShape
+from vpntk_dist.methods.vpntk.signals import Bands, BandShape
 from vpntk_dist.release.release import Release
 
 #: The descent sharpens a clean image more easily than it cleans a noisy one, so the starts are calmer than usual.
@@ -56,7 +56,7 @@ class Pixels(Prompt):
         width = config["widths"][FEATURES]
         self.aim = Aim(**config["aim"])
         self.pace = Pace(**config["pace"])
-        self.painting = Painting(config["side"], config["channels"])
+        self.painting = Painting(Bands(**config["bands"]), config["channels"])
         side = self.painting.side
         self.sampler = _frozen(Steered(config["sampler"]))
         self.goals = nn.ModuleList(Goal(classes, config["widths"]) for _ in range(config["sites"]))
@@ -76,7 +76,7 @@ class Pixels(Prompt):
         config = {
             "classes": len(release.classes),
             "size": recipe.size,
-            "side": shape.spec.options["side"],
+            "bands": shape.spec.options["bands"],
             "channels": recipe.channels,
             "sites": len(release.sources),
             "widths": {view: release.sums[view].shape[1] for view in (FEATURES, TEXTURES, POSITIONS, WAVELETS, NTK)},

@@ -35,8 +35,10 @@ PATCH = 14
 #: Which layers are read, as parts of the extractor's depth.
 TEXTURE_DEPTHS = (1 / 6, 1 / 3, 1 / 2)
 POSITION_DEPTHS = (1 / 3, 2 / 3, 1)
-TEXTURE_WIDTH = 384
+TEXTURE_OPTIONS = {"width": 384, "least_variance": 1e-6}
 NTK_WIDTH = 64
+#: The options of `Bands`. The floor is about the variance of rounding to 8 bits.
+BAND_EDGES = {"first": 2, "floor": 2e-6}
 #: The options of `BandShape`.
 PHOTOGRAPH = {"slope": -0.5, "axes": [0.0, -1.3, -1.9], "limit": 2.5, "usual": 1.4}
 #: The positions of one class are about 74,000 numbers.
@@ -69,9 +71,9 @@ def _first_round(extractor: str, size: int) -> Round:
     side = min(size, MOST_SIDE)
     return [
         SignalSpec(WAVELETS, WAVELETS),
-        SignalSpec(TEXTURES, TEXTURES, _layers(TEXTURE_DEPTHS, last), {"width": TEXTURE_WIDTH}),
+        SignalSpec(TEXTURES, TEXTURES, _layers(TEXTURE_DEPTHS, last), TEXTURE_OPTIONS),
         SignalSpec(POSITIONS, POSITIONS, _layers(POSITION_DEPTHS, last), {"grid": max(side, LEAST_SIDE) // PATCH}),
-        SignalSpec(BANDS, BANDS, options={"side": side, **PHOTOGRAPH}),
+        SignalSpec(BANDS, BANDS, options={"bands": {"side": side, **BAND_EDGES}, **PHOTOGRAPH}),
         ViewSpec(POSITIONS, "mean", SHARES[POSITIONS], POSITIONS),
         ViewSpec(BANDS, "mean", SHARES[BANDS], BANDS, radius=1, by_class=False),
     ]

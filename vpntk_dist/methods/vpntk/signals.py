@@ -13,13 +13,6 @@ from vpntk_dist.engine.views import unit
 from vpntk_dist.methods.images.spectrum import Spectrum
 from vpntk_dist.release.recipe import Recipe, SignalSpec
 
-#: Keeps the deviation of a constant channel differentiable. It is part of the stored format, as are the next two.
-_LEAST_VARIANCE = 1e-6
-#: Frequencies up to this many half-cycles an image form the first band. Each further band is half an octave.
-_FIRST_BAND = 2
-#: The variance that rounding to 8 bits gives a pixel, roughly. No band is taken to hold less.
-_ROUNDING = 2e-6
-
 
 def _tokens(layer: Tensor) -> Tensor:
     """A map [n, channels, h, w] as [n, h·w, channels], standardised at each position, so that none outweighs others."""
@@ -31,6 +24,7 @@ class Textures(Signal):
     """Each channel's mean and deviation over the image, in some layers, projected at random to `width` numbers.
 
     The noise in a centre grows with its width, and a noisy centre would use up the norm of the centred rows.
+    `least_variance` keeps the deviation of a constant channel differentiable.
     """
 
     costly = True
@@ -44,7 +38,7 @@ class Textures(Signal):
     def forward(self, *layers: Tensor) -> Tensor:
         statistics = []
         for tokens in map(_tokens, layers):
-            deviations = (tokens.var(1, correction=0) + _LEAST_VARIANCE).sqrt()
+            deviations = (tokens.var(1, correction=0) + self.spec.options["least_variance"]).sqrt()
             statistics.append(unit(tokens.mean(1)))
             statistics.append(unit(deviations - deviations.mean(1, keepdim=True)))
         return unit(torch.cat(statistics, 1) @ self.projection)
@@ -69,16 +63,21 @@ class Positions(Signal):
 
 
 class Bands(nn.Module):
-    """The strength of an image in overlapping bands of its spectrum, on one brightness axis and two colour axes."""
+    """The strength of an image in overlapping bands of its spectrum, on one brightness axis and two colour axes.
+
+    Frequencies up to `first` half-cycles an image form the first band, and each further band is half an octave. No
+    band is taken to hold less variance than `floor`.
+    """
 
     #: [coefficients, bands]: each coefficient is shared by its two nearest bands. The mean colour is in none.
     membership: Tensor
 
-    def __init__(self, side: int) -> None:
+    def __init__(self, side: int, first: float, floor: float) -> None:
         super().__init__()
+        self.floor = floor
         self.spectrum = Spectrum(side)
-        self.count = 1 + int(2 * math.log2(self.spectrum.side / _FIRST_BAND))
-        places = 2 * (frequencies(self.spectrum.side).flatten() / _FIRST_BAND).clamp_min(1).log2()
+        self.count = 1 + int(2 * math.log2(self.spectrum.side / first))
+        places = 2 * (frequencies(self.spectrum.side).flatten() / first).clamp_min(1).log2()
         distances = places.clamp_max(self.count - 1)[:, None] - torch.arange(self.count)
         membership = (1 - distances.abs()).clamp_min(0)
         membership[0] = 0
@@ -101,21 +100,21 @@ class Bands(nn.Module):
 
     def _levels(self, spectra: Tensor) -> Tensor:
         powers = (spectra.flatten(2) * self.spectrum.side).square() @ self.membership / self.membership.sum(0)
-        return (powers + _ROUNDING).log() / 2
+        return (powers + self.floor).log() / 2
 
 
 class BandShape(Signal):
     """How the bands' shape departs from a photograph's, in rows that mostly lie within the unit ball.
 
-    Options: the `side`, a photograph's `slope` from band to band and its level on the three `axes`, the `limit` on
-    one departure, and the `usual` one, which gives a row the norm 1.
+    Options: those of the `bands`, a photograph's `slope` from band to band and its level on the three `axes`, the
+    `limit` on one departure, and the `usual` one, which gives a row the norm 1.
     """
 
     photograph: Tensor
 
     def __init__(self, spec: SignalSpec, shapes: list[tuple[int, ...]], recipe: Recipe) -> None:
         super().__init__(spec, shapes, recipe)
-        self.bands = Bands(spec.options["side"])
+        self.bands = Bands(**spec.options["bands"])
         places = torch.arange(self.bands.count) - (self.bands.count - 1) / 2
         axes = torch.tensor(spec.options["axes"][: recipe.channels])
         self.register_buffer("photograph", axes[:, None] + spec.options["slope"] * places)
