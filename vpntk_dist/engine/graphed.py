@@ -75,7 +75,8 @@ def as_graph(backward: Callable[[], Tensor], optimizer: torch.optim.Optimizer) -
         logger.debug("A step waits for the device, so it is not recorded as a CUDA graph.")
         return None
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    # Under torchrun, NCCL's own threads may call CUDA meanwhile, which would otherwise spoil the recording.
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         loss = backward()
 
     def replay() -> Tensor:

@@ -23,6 +23,7 @@ from vpntk_dist.engine.signals import ancestry, find_signal
 from vpntk_dist.release.recipe import PIXELS
 from vpntk_kernels import BLOCK_ROWS, stretch
 from vpntk_shards import ShardSet, decode_square
+from vpntk_shards.threads import in_threads
 
 
 class Limits(NamedTuple):
@@ -272,8 +273,8 @@ def decode_images(stored: Sequence[bytes | None], size: int, device: torch.devic
     canvas = torch.zeros(len(stored), size, size, 3, dtype=torch.uint8)
     rows = canvas.numpy()
     sides = [0] * len(stored)
-    for row, data in enumerate(stored):
-        if data and (pixels := decode_square(data, size)) is not None:
+    for row, pixels in enumerate(in_threads(lambda data: decode_square(data, size) if data else None, stored)):
+        if pixels is not None:
             side = sides[row] = len(pixels)
             rows[row, :side, :side] = pixels
     images = stretch(canvas.to(device), torch.tensor(sides, dtype=torch.int32).to(device), torch.float32)
