@@ -8,6 +8,7 @@ import json
 import os
 import re
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -37,7 +38,8 @@ def main(public: Path, real: Path | None = None) -> dict:
     torch.manual_seed(0)
     space = follow(public)
     found = {"samples": len(space["samples"]), "rows": len(space["data"]), "columns": space["data"].column_names}
-    labellers = {"trained": lambda images: trained_labels(space, images), "classifier": space.get("classify")}
+    trained = partial(trained_labels, space) if "network" in space else None
+    labellers = {"trained": trained, "classifier": space.get("classify")}
     for name, label in labellers.items():
         if files and label:
             batches = (files[start : start + BATCH] for start in range(0, len(files), BATCH))

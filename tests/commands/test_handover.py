@@ -7,7 +7,9 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
+import tifffile
 import torch
 from datasets import load_dataset
 from huggingface_hub import DatasetCard
@@ -113,6 +115,19 @@ def test_scores_are_published_once_and_charged_to_the_test_images(vpntk, folders
     assert not torch.equal(cells, cells.round()) and cells.sum() != open_shards(out / "private/test").manifest.count
     assert "Published scores" in (out / "public/report.html").read_text()
     assert all(text in (out / "public/README.md").read_text() for text in ("95% interval", "the custodian"))
+
+
+def test_scores_of_a_set_in_folders_keep_their_classes_and_its_pixels_are_read_as_they_are(vpntk, tmp_path):
+    """The classes are declared against their order by name, and the real images have a band that samples lack."""
+    for number, (image, label) in enumerate(pictures(60, classes=2)):
+        if label == 0 or number % 6 == 1:
+            (folder := tmp_path / "scans" / "za"[label]).mkdir(parents=True, exist_ok=True)
+            tifffile.imwrite(folder / f"{number}.tif", np.dstack([image, image[..., 0]]), photometric="rgb")
+    words = ("run", tmp_path / "scans", "--out", tmp_path / "run", "--epsilon", 1000, *QUICK, "--classes", "z,a")
+    vpntk(*words, "--bands", "4,3,2", "--format", "folders", "--test-fraction", 0.4, "--publish-scores", 1e6)
+    counts = json.loads((tmp_path / "run/public/test-counts.json").read_text())
+    many, few = map(sum, counts["confusion"]["synthetic"])
+    assert counts["classes"] == ["z", "a"] and many > few + 2
 
 
 def test_scores_that_cannot_be_published_are_refused_before_the_charge(vpntk, folders, tmp_path):

@@ -5,13 +5,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
-from support import CLASSES, charges, make_shards, pictures
+from support import CLASSES, charges, flat, make_reader, make_shards, pictures, sum_all_rounds
 from vpntk_dist import UserError, audit, embed, merge
 from vpntk_dist.engine import job
 from vpntk_dist.evaluation.evidence import evidence_html, gather_evidence
-from vpntk_dist.evaluation.membership import true_positive_rate
-from vpntk_shards import pack, write_folders, write_shards
+from vpntk_dist.evaluation.membership import contributions, draw_candidates, true_positive_rate
+from vpntk_shards import open_shards, pack, write_folders, write_shards
 
 PAINTER = {"preset": "painter", "size": 8, "extractor": "none"}
 
@@ -32,6 +33,17 @@ def test_members_are_found_at_a_huge_epsilon_and_not_at_one(sets, tmp_path):
     embed(sets["members"], tmp_path / "strong", epsilon=1, **PAINTER)
     found = audit(release=tmp_path / "strong", **sets)
     assert found.attacks["sums"]["bound"] == pytest.approx(0.0198, abs=1e-4) and found.attacks["sums"]["auc"] < 0.8
+
+
+@pytest.mark.parametrize("preset", ["images", "vpntk"])
+def test_the_candidates_add_up_to_the_sums_of_the_private_pass(preset, extractor, tmp_path):
+    shards = make_shards(tmp_path / "shards", 6)
+    reader = make_reader(shards, preset, extractor if preset == "vpntk" else "none")
+    candidates = draw_candidates(open_shards(shards), CLASSES, "image", 6, np.ones(6, bool), True)
+    with torch.no_grad():
+        added = torch.cat(list(contributions(reader.feature_map, candidates)))
+    assert added.norm(dim=1).max() <= 1 and len(added.unique(dim=0)) == 6
+    assert (added.sum(0) - flat(sum_all_rounds(reader))).norm() < 0.02
 
 
 def test_a_release_without_its_noise_fails(sets, tmp_path, monkeypatch):
@@ -68,6 +80,12 @@ def test_a_copy_heads_the_sheet_and_no_others_means_no_attack(sets, tmp_path):
     found = gather_evidence(tmp_path / "release", sets["members"], None, made, brief=True)
     page = evidence_html(found)
     assert not found["attacks"] and "No attack was run" in page and page.count("data:image/png") == 10
+
+
+def test_others_that_are_all_members_do_not_stop_a_report(sets, tmp_path):
+    embed(sets["members"], tmp_path / "release", epsilon=1, preset="dp-merf", size=2)
+    found = gather_evidence(tmp_path / "release", sets["members"], sets["members"], sets["others"], brief=True)
+    assert found["passed"] is None and "others" not in found["nearest"] and "No attack was run" in evidence_html(found)
 
 
 def test_mistakes_are_named(sets, tmp_path):

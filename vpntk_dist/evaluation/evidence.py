@@ -34,7 +34,7 @@ from vpntk_dist.evaluation.image_sets import Rows, opened, pixel_batches
 from vpntk_dist.methods.classifier.model import Classifier
 from vpntk_dist.methods.classifier.rounds import has_classifier
 from vpntk_dist.release.release import Release
-from vpntk_shards import ShardSet, open_shards, overlap
+from vpntk_shards import Reading, ShardSet, open_shards, overlap, shard_hashes
 
 logger = logging.getLogger("vpntk")
 LABEL = "PRIVATE: this was measured on real images, and is outside the guarantee."
@@ -100,8 +100,11 @@ def gather_evidence(
     found: Json = {"private": LABEL, **asdict(released.guarantee), "attacks": {}, "nearest": None, "notes": []}
     if brief and used.manifest.count > BRIEF_MEMBERS:
         return found | {"passed": None, "notes": [_TOO_MANY]}
-    with _opened_if_any(others, used) as unused, _opened_if_any(_pictures(synthetic, found), used) as made:
+    pictures = _pictures(synthetic, found)
+    with _opened_if_any(others, used.manifest.reading) as unused, _opened_if_any(pictures) as made:
         fresh = None if unused is None else _never_used(unused, used, released, found)
+        if brief and fresh is not None and not fresh.any():
+            fresh = None
         if unused is None or fresh is None:
             found["notes"].append(_NO_OTHERS)
         else:
@@ -122,8 +125,10 @@ def evidence_html(found: Json, whole_page: bool = False) -> Markup:
     return Markup(pages.get_template("evidence.html").render(found=found, whole_page=whole_page))
 
 
-def _opened_if_any(location: str | Path | None, like: ShardSet) -> AbstractContextManager[ShardSet | None]:
-    return nullcontext() if location is None else opened(location, reading=like.manifest.reading)
+def _opened_if_any(
+    location: str | Path | None, reading: Reading | None = None
+) -> AbstractContextManager[ShardSet | None]:
+    return nullcontext() if location is None else opened(location, reading=reading)
 
 
 def _pictures(synthetic: str | Path | None, found: Json) -> str | Path | None:
@@ -134,7 +139,7 @@ def _pictures(synthetic: str | Path | None, found: Json) -> str | Path | None:
 
 
 def _never_used(unused: ShardSet, used: ShardSet, release: Release, found: Json) -> np.ndarray:
-    """For each of the others, whether the members lack its unit."""
+    """For each of the others, whether it can be read and the members lack its unit."""
     if unknown := sorted(set(unused.manifest.classes) - set(release.classes)):
         raise UserError(f"The others have the class {unknown[0]!r}, which the release lacks. Pack them with its own.")
     shared = overlap(unused, used)
@@ -143,7 +148,7 @@ def _never_used(unused: ShardSet, used: ShardSet, release: Release, found: Json)
         found["notes"].append(f"{int(repeated.sum()):,} of the others are also among the members, and are left out.")
     if release.guarantee.unit == "image" and shared.by_person is not None and not shared.by_person.any():
         found["notes"].append(_SIBLINGS)
-    return ~repeated
+    return ~repeated & shard_hashes(unused).readable
 
 
 def _candidates(
@@ -167,6 +172,7 @@ def _attack(
     found: Json,
 ) -> None:
     guarantee = release.guarantee
+    logger.info("Attacking the release. This sums its images again, as embed did, and spends nothing.")
     site = _own_site(release, used, compute, extractor)
     reader = Reader(used, open_feature_map(site, compute, extractor))
     exact = exact_rounds(reader, guarantee.unit, Ranks.alone(), cache)

@@ -31,6 +31,7 @@ from vpntk_dist.common.tensors import Tensors
 from vpntk_dist.engine.feature_map import FeatureMap, signal_names
 from vpntk_dist.engine.reader import decode_images, default_batch_size
 from vpntk_dist.methods.classifier.model import Classifier
+from vpntk_dist.methods.classifier.views import Residual
 from vpntk_dist.privacy.calibration import Guarantee
 from vpntk_dist.privacy.statement import FALSE_POSITIVE_RATE
 from vpntk_shards import ShardSet, shard_hashes
@@ -39,6 +40,8 @@ from vpntk_shards import ShardSet, shard_hashes
 NUMBERS = 2**15
 #: The pilot is so many of the first candidates.
 PILOT = 128
+#: The most numbers that the candidates of one batch add between them.
+BATCH_NUMBERS = 2**23
 #: The chance that one end of an interval is wrong.
 TAIL = 0.025
 
@@ -85,16 +88,18 @@ def score_by_sums(feature_map: FeatureMap, unexplained: Tensors, candidates: Seq
     total = torch.zeros(len(left), device=feature_map.compute.device)
     squares = torch.zeros_like(total)
     pilot = candidates[:PILOT]
-    for added in _contributions(feature_map, pilot):
-        total += added
-        squares.addcmul_(added, added)
+    for added in contributions(feature_map, pilot):
+        total += added.sum(0)
+        squares += added.square_().sum(0)
     variance = squares - total.square() / len(pilot)
     read = variance.topk(min(NUMBERS, len(left))).indices.sort().values
     phi = torch.empty(len(candidates), len(read))
     with Ranks.alone().progress("attack", len(candidates), "candidate") as progress:
-        for row, added in zip(phi, _contributions(feature_map, candidates), strict=True):
-            row.copy_(added[read])
-            progress.update(1)
+        done = 0
+        for added in contributions(feature_map, candidates):
+            phi[done : done + len(added)] = added[:, read]
+            done += len(added)
+            progress.update(len(added))
     left = left[read.cpu()].float()
     members = torch.tensor([candidate.is_member for candidate in candidates]).float()
     share = members.mean()
@@ -163,21 +168,27 @@ def true_positive_rate(members: np.ndarray, others: np.ndarray) -> tuple[float, 
     return rate, float(low), float(high)
 
 
-def _contributions(feature_map: FeatureMap, candidates: Sequence[Candidate]) -> Iterator[Tensor]:
-    """What each candidate would add to the release, in the order of `_flat`."""
+def contributions(feature_map: FeatureMap, candidates: Sequence[Candidate]) -> Iterator[Tensor]:
+    """What the candidates would add to the release, a row for each in the order of `_flat`, a batch at a time."""
     recipe = feature_map.recipe
-    batch_size = default_batch_size(feature_map)
-    for batch, images, labels in _batches(candidates, recipe.size, batch_size, feature_map.compute.device):
+    device = feature_map.compute.device
+    numbers = sum(feature_map.groups(view.spec) * view.dim for view in feature_map.views.values())
+    batch_size = max(1, min(default_batch_size(feature_map), BATCH_NUMBERS // numbers))
+    for batch, images, labels in _batches(candidates, recipe.size, batch_size, device):
         parts = [feature_map.signals(part, signal_names(recipe.views)) for part in images.split(batch_size)]
         signals = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
-        start = 0
-        for candidate in batch:
-            rows = slice(start, start + len(candidate.labels))
-            weights = torch.full_like(labels[rows], candidate.weight, dtype=torch.float32)
-            own = {name: signal[rows] for name, signal in signals.items()}
-            sums = feature_map.sums(recipe.views, own, labels[rows], weights)
-            yield _flat({view.name: sums[view.name] * view.scale for view in recipe.views})
-            start = rows.stop
+        owners = torch.tensor([number for number, one in enumerate(batch) for _ in one.labels], device=device)
+        weights = torch.tensor([one.weight for one in batch], device=device)[owners]
+        added = {}
+        for spec in recipe.views:
+            view = feature_map.views[spec.name]
+            if isinstance(view, Residual):  # Its kernel gives one sum over all rows.
+                rows = view.by_row(signals[spec.signal], labels) * weights[:, None]
+                sums = rows.new_zeros(len(batch), rows.shape[1]).index_add_(0, owners, rows)
+            else:
+                sums = feature_map.sums([spec], signals, labels, weights, parts=(owners, len(batch)))[spec.name]
+            added[spec.name] = sums.reshape(len(batch), -1) * spec.scale
+        yield torch.cat([added[name] for name in sorted(added)], 1)
 
 
 def _batches(

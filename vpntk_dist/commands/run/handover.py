@@ -88,7 +88,9 @@ def write_run_readme(public: Path, custodian: Custodian) -> None:
     kind = next(file for file in _LOADING if (public / "synthetic" / file).exists())
     sections = [f"## Loading it\n\n{_LOADING[kind]}\n"]
     if kind != "features.json":
-        sections += [_WITH_DATASETS, f"## Training on it\n\n{_TRAINING}"]
+        sections.append(_WITH_DATASETS)
+    if kind != "features.json" and len(release["classes"]) > 1:
+        sections.append(f"## Training on it\n\n{_TRAINING}")
     files = {"synthetic/": "the samples to train on", "report.html": "a look at them"}
     if (public / "classifier").exists():
         files["classifier/"] = "a finished classifier, which often beats one that is trained on the samples"

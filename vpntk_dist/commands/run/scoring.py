@@ -1,7 +1,7 @@
 """A run's scores on real test images: the exact ones, which are private, and noisy counts, which may be published."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import cached_property, partial
@@ -85,7 +85,7 @@ class Scoring:
     def _write_counts(self, judged: dict[str, Predictions], guarantee: Guarantee) -> None:
         test = self._evaluation.test
         classes = self.release.classes
-        labelled = [_in_stored_order(found, test.manifest.count) for found in judged.values()]
+        labelled = [_in_stored_order(found, classes, test.manifest.count) for found in judged.values()]
         noisy = release_counts(test, labelled, len(classes), guarantee)
         tables = dict(zip(judged, torch.from_numpy(noisy.tables), strict=True))
         published = {
@@ -170,11 +170,13 @@ def check_publishing(chain: Chain, shards: str | Path, test: str | Path | None, 
         )
 
 
-def _in_stored_order(found: Predictions, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Every test image's class and the label that it got. Both are −1 for an unreadable one."""
+def _in_stored_order(found: Predictions, classes: Sequence[str], count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Every test image's class and the label that it got, among `classes`. Both are −1 for an unreadable one."""
+    # A judge that learnt from class folders has the classes in the order of their names.
+    indices = torch.tensor([classes.index(name) for name in found.classes])
     truths, labels = torch.full((2, count), -1)
-    truths[found.places] = found.labels
-    labels[found.places] = found.scores.argmax(1)
+    truths[found.places] = indices[found.labels]
+    labels[found.places] = indices[found.scores.argmax(1)]
     return truths.numpy(), labels.numpy()
 
 

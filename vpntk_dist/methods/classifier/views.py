@@ -1,6 +1,7 @@
 """The signals that the classifier reads, and the views that release its gradients and its confusion counts."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from vpntk_dist.engine.signals import Signal
@@ -87,6 +88,12 @@ class Residual(View):
         return residual_sums(
             rows, target.groups, weights, self.head, self.clip, backend=target.backend, dtype=torch.float64
         )
+
+    def by_row(self, rows: Tensor, labels: Tensor) -> Tensor:
+        """What each row adds at weight 1, but for rounding: [n, classes × dim]. It is for attacks, not for releases."""
+        residuals = (rows @ self.head.T).softmax(1) - F.one_hot(labels, len(self.head))
+        gradients = (residuals[:, :, None] * rows[:, None]).flatten(1)
+        return gradients * (self.class_weights[labels] / gradients.norm(dim=1).clamp_min(self.clip))[:, None]
 
 
 class Confusion(View):
