@@ -106,7 +106,7 @@ class Steered(Prompt):
         self.layout = nn.Parameter(torch.zeros(canvas.width))
 
     @classmethod
-    def start(cls, context: Context, steering: Steering = STEERING) -> Self:
+    def start(cls, context: Context, steering: Steering | None = None) -> Self:
         release = context.release
         require_views(release, "steered", rounds.CLASS_OUTER)
         classifier = Classifier.from_release(release, balanced=True)
@@ -117,7 +117,7 @@ class Steered(Prompt):
             "size": release.recipe.size,
             "channels": release.recipe.channels,
             "bank": len(bank),
-            "design": asdict(steering),
+            "design": asdict(steering or STEERING),
             "teacher": classifier.config,
             "sites": [[len(site.chosen), len(site.scales)] for site in sites],
         }
