@@ -1,5 +1,6 @@
 """What `--preset vpntk` releases: the appearance of the starting images, views of an extractor, and a classifier."""
 
+from collections.abc import Sequence
 from itertools import zip_longest
 
 import torch
@@ -55,7 +56,7 @@ def _rounds(setup: Setup) -> list[Round]:
     covariance = ViewSpec(COVARIANCE, "outer", SHARES[COVARIANCE], centred, centre=FEATURES, by_class=False, gain=gain)
     ntk = ViewSpec(NTK, "ntk", SHARES[NTK], centred, options={"widths": [NTK_WIDTH]})
     classifier = head_rounds(setup, CLASSIFIER_SHARE, [Part(POOLED, _centres(FEATURES), COVARIANCE)])
-    strands: tuple[list[Round], ...] = (
+    strands: tuple[Sequence[Round], ...] = (
         [_first_round(setup.extractor, setup.size)],
         [*features, [covariance, ntk], *classifier],
         _centred_mean(TEXTURES, TEXTURES),
