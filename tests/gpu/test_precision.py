@@ -43,6 +43,12 @@ def test_features_prefer_fp16_and_gradients_bf16(monkeypatch):
     assert Compute(CARD, training=True).dtypes == (FP16, FP32) and Compute(CPU, training=True).dtypes == (FP32,)
 
 
+@pytest.mark.parametrize(("has_instructions", "dtypes"), [(True, (BF16, FP32)), (False, (FP32,))])
+def test_a_cpu_draws_samples_in_bf16_only_where_that_is_quicker(has_instructions, dtypes, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_instructions)
+    assert Compute(CPU, training=True, rough=True).dtypes == dtypes
+
+
 @pytest.mark.parametrize(
     ("gain", "offered", "chosen"),
     [

@@ -75,11 +75,13 @@ def fit(options: FitSettings) -> FitResult:
     )
 
 
-def reopen(release: Release, options: Reopening, extractor: str | None, ranks: Ranks) -> FeatureMap:
+def reopen(
+    release: Release, options: Reopening, extractor: str | None, ranks: Ranks, rough: bool = False
+) -> FeatureMap:
     """The release's feature map on every rank, ready for gradients."""
     if options.ntk_network:
         name_network(release.recipe, options.ntk_network)
-    compute = Compute(ranks.device, options.backend, options.precision, training=True)
+    compute = Compute(ranks.device, options.backend, options.precision, training=True, rough=rough)
     return ranks.each(lambda: open_feature_map(release, compute, extractor))
 
 

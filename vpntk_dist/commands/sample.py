@@ -67,7 +67,7 @@ def _sampler(model: Model, settings: SampleSettings, ranks: Ranks) -> Sampler:
         ranks.each(lambda: prompt.use_autoencoder(autoencoder, ranks.device))
     if prompt.needs_release:
         release = ranks.each(lambda: model.read_release(Path(settings.model)))
-        feature_map = reopen(release, settings, settings.extractor, ranks)
+        feature_map = reopen(release, settings, settings.extractor, ranks, rough=True)
         ranks.each(lambda: prompt.prepare(Context(release, feature_map, model.settings, ranks, settings.generator)))
     proportions = model.description["proportions"]
     return Sampler(prompt, proportions, settings.count, settings.seed, settings.effort, ranks.device)

@@ -20,6 +20,8 @@ class Compute:
     precision: str = "auto"
     #: Whether gradients will pass through the extractor.
     training: bool = False
+    #: Whether they only steer a sample, so that a CPU with bf16 instructions may use those.
+    rough: bool = False
 
     def __post_init__(self) -> None:
         require_choice("--backend", self.backend, BACKENDS)
@@ -31,7 +33,8 @@ class Compute:
         if self.precision != "auto":
             return (PRECISIONS[self.precision],)
         if self.device.type == "cpu":
-            return (torch.float32,)
+            is_quicker = self.rough and torch.cpu._is_avx512_bf16_supported()
+            return (torch.bfloat16, torch.float32) if is_quicker else (torch.float32,)
         halves = [torch.float16, torch.bfloat16] if has_bf16(self.device) else [torch.float16]
         return (*(reversed(halves) if self.training else halves), torch.float32)
 
