@@ -15,7 +15,6 @@ import numpy as np
 import torch
 from PIL import Image
 
-sys.modules.update(dict.fromkeys(["vpntk_dist", "vpntk_kernels", "vpntk_shards"]))
 BATCH = 100
 
 
@@ -49,4 +48,5 @@ def main(public: Path, real: Path | None = None) -> dict:
 
 
 if __name__ == "__main__":
+    sys.modules.update(dict.fromkeys(["vpntk_dist", "vpntk_kernels", "vpntk_shards"]))
     print(json.dumps(main(*(Path(word).resolve() for word in sys.argv[1:]))))

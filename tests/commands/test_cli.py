@@ -37,7 +37,7 @@ def test_the_five_steps_and_inspect(vpntk, folders, tmp_path, extractor, monkeyp
     ("line", "cause"),
     [
         ("pack nowhere --out new", "nowhere"),
-        ("pack . --labels none.csv --out new", "none.csv"),
+        ("pack . --labels none.csv --out new", "--labels"),
         ("embed nowhere --out new --epsilon 1", "nowhere"),
         ("embed shards --out new", "--epsilon"),
         ("embed shards --out new --epsilon 0", "--epsilon"),

@@ -54,7 +54,8 @@ def test_the_reports_in_a_browser(vpntk, folders, tmp_path):
             names = [element.text for element in browser.find_elements("css selector", ".name")]
             assert names == ["../x", "<script>document.title='run'</script>", "=1+1"]
             assert browser.title.startswith("vpntk report")
-            assert browser.execute_script("return [...document.images].filter(i => i.naturalWidth).length") == 4
+            widths = browser.execute_script("return [...document.images].map(image => image.naturalWidth)")
+            assert all(widths) and len(widths) == {"public": 4, "private": 52}[side]  # With the audit's 24 pairs.
             assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
             assert "1000" in browser.find_element("id", "guarantee").text
             assert len(browser.find_elements("id", "scores")) == (side == "private")

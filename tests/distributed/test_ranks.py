@@ -12,12 +12,13 @@ EMBED = ("--epsilon", 1, "--preset", "painter", "--size", 8, "--extractor", "non
 @pytest.mark.parametrize(("ranks", "count"), [(2, 60), (3, 60), (3, 5)])
 def test_the_sums_do_not_depend_on_the_ranks(ranks, count, tmp_path, extractor):
     shards = make_shards(tmp_path / "shards", count)  # Five images are one block, so two ranks get none.
-    for preset in ("paper", "images"):
+    # Later rounds add a rank's resident rows in fp32, 256 at a time, and which rows meet depends on the ranks.
+    for preset, rounding in (("paper", 1e-12), ("images", 1e-5)):
         assert on_ranks(1, save_sums, tmp_path / "one", shards, preset, extractor) == [0]
         assert on_ranks(ranks, save_sums, tmp_path / "many", shards, preset, extractor, workers=1) == [0] * ranks
         one, many = (read_tensors(tmp_path / name) for name in ("one", "many"))
         assert set(many) == set(exact_sums(shards, preset, extractor))
-        assert torch.allclose(flat(one), flat(many), rtol=0, atol=1e-12)
+        assert torch.allclose(flat(one), flat(many), rtol=0, atol=rounding)
 
 
 @pytest.mark.parametrize(("preset", "lr"), [("paper", 0.1), ("painter", 10)])
