@@ -64,7 +64,7 @@ def test_one_release_holds_every_view_and_a_classifier(release_of, shards, extra
 def test_the_descent_lowers_the_loss(model, extractor):
     losses = []
     descended(prepared(model, extractor, jitter=0, grain=0), 2, losses)
-    assert len(losses) == 16
+    assert len(losses) == 24
     assert losses[-1] < losses[0]
 
 

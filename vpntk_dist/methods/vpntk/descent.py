@@ -22,7 +22,7 @@ class Pace:
     """Saved with each model, so that its samples never change."""
 
     #: Steps for each pixel of the side, at `--effort 1`.
-    steps: float = 1.0
+    steps: float = 1.5
     #: In units of an image's contrast. It falls to zero over the second half of the steps.
     rate: float = 0.21
     #: The side of the starting images' layout. Coarser grids move less, since the start is right there already.

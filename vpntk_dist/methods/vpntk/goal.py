@@ -1,7 +1,7 @@
 """What the prompts aim at: the release's means with most of their noise removed, and the loss against them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -40,6 +40,8 @@ class Aim:
     target: float = 1.0
     #: How far targets lie from their class's mean, beside real features.
     spread: float = 0.8
+    #: Multiplies how each class differs from all. Another network sees only part of what the descent puts in.
+    guidance: float = 1.5
     #: Draws each image towards its class's mean positions. It is multiplied by how aligned the real images are.
     pull: float = 8.0
     #: Of the total variation, in units of the image's contrast.
@@ -83,6 +85,12 @@ class Goal(nn.Module):
         expected = self._expected_ntk(feature_map)
         means, noise = site.mean(NTK)
         self.mean(NTK).copy_(expected + shrink_classes(means - expected, noise, site.proportions()))
+
+    def guide(self, views: Iterable[str], proportions: Tensor, guidance: float) -> None:
+        """Move each class's means away from those of all images."""
+        for means in map(self.mean, views):
+            centre = proportions.float() @ means
+            means.copy_(centre + guidance * (means - centre))
 
     def targets(self, labels: Tensor, noise: Tensor, spread: float) -> Tensor:
         """Unit vectors from each class's Gaussian. Real rows have norm 1, so a long mean leaves them little room."""

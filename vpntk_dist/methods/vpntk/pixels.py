@@ -35,7 +35,7 @@ TOLERANCE = 0.15
 #: The images that descend together, where the extractor is fed at its least side.
 CPU_BLOCK = 40
 GPU_BLOCK = 512
-#: What `run` makes at 32 px: about ten minutes on one core, and fewer where each image takes more steps.
+#: What `run` makes at 32 px: about a quarter of an hour on one core, and fewer where each image takes more steps.
 CPU_COUNT = 400
 GPU_COUNT = 10_000
 
@@ -157,8 +157,10 @@ class Pixels(Prompt):
         real = shape.shape_of(release.mean(BANDS)[0].float())
         self.painting.headroom[: len(real)] = real - shape.bands.shape(starts).mean(0)[: len(real)] + TOLERANCE
         starts = self.painting.bands.limited(starts, self.painting.limits(starts)[1]).clamp(0, 1)
-        for goal, site, feature_map in zip(self.goals, release.sources, site_maps(context), strict=True):
-            cast(Goal, goal).read(site, release, _examples(starts, feature_map), feature_map)
+        goals = cast(list[Goal], list(self.goals))
+        for goal, site, feature_map in zip(goals, release.sources, site_maps(context), strict=True):
+            goal.read(site, release, _examples(starts, feature_map), feature_map)
+            goal.guide(self.config["widths"], site.proportions(), self.aim.guidance)
         return self.state_dict()
 
 
