@@ -31,9 +31,9 @@ def digits(tmp_path_factory):
     return folder
 
 
-def released(digits, folder, preset, epsilon):
+def released(digits, folder, preset, epsilon, extractor="none"):
     with public_data():
-        embed(digits, folder / "release", epsilon=epsilon, preset=preset, size=SIDE, extractor="none", workers=0)
+        embed(digits, folder / "release", epsilon=epsilon, preset=preset, size=SIDE, extractor=extractor, workers=0)
     return folder / "release"
 
 
@@ -44,10 +44,10 @@ def score_of_classifier(release):
     return np.mean(votes.numpy() == DIGITS.target[IS_TEST])
 
 
-def score_of_samples(release, **options):
+def score_of_samples(release, count=250, extractor=None, **options):
     """That of a logistic regression on their pixels."""
-    fit(release, release.parent / "model", **options)
-    sample(release.parent / "model", release.parent / "synthetic", count=250)
+    fit(release, release.parent / "model", extractor=extractor, **options)
+    sample(release.parent / "model", release.parent / "synthetic", count=count, extractor=extractor)
     samples = list(open_shards(release.parent / "synthetic").read(0))
     pixels = np.stack([decode_square(found.data, SIDE)[..., 0].flatten() for found in samples]) / 255
     judge = LogisticRegression(C=0.3, max_iter=300).fit(pixels, [found.label for found in samples])
@@ -59,6 +59,12 @@ def test_the_default_keeps_its_floors(digits, tmp_path):
     release = released(digits, tmp_path, "images", epsilon=3)
     assert score_of_classifier(release) > 0.89
     assert score_of_samples(release, steps=2) > 0.65
+
+
+def test_vpntk_keeps_its_floor(digits, extractor, tmp_path):
+    """With an extractor of random weights, the samples score 0.90 to 0.92."""
+    release = released(digits, tmp_path, "vpntk", epsilon=10, extractor=extractor)
+    assert score_of_samples(release, count=80, extractor=extractor) > 0.75
 
 
 @pytest.mark.parametrize(
