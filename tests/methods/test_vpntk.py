@@ -135,6 +135,11 @@ def test_two_sites_with_grey_images_make_one_set(extractor, tmp_path):
     assert images[labels == 2].mean() > images[labels == 1].mean()
 
 
+@pytest.mark.parametrize(("side", "steps"), [(8, 12), (32, 48), (64, 71), (112, 90)])
+def test_larger_canvases_take_fewer_steps_for_each_pixel(side, steps):
+    assert round(side * pixels._towards(pixels.PACE, pixels.FINE_PACE, pixels._fineness(side)).steps) == steps
+
+
 def test_the_ceiling_turns_down_only_what_exceeds_it():
     bands = Bands(16, **rounds.BAND_EDGES)
     images = torch.rand(2, 3, 16, 16, generator=torch.Generator().manual_seed(0))

@@ -1,8 +1,9 @@
 """The prompt of the `vpntk` preset. `fit` reads the release and may train the network; `sample` does the descent."""
 
+import math
 from dataclasses import asdict, replace
 from functools import lru_cache, partial
-from typing import Self, cast
+from typing import Self, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,7 @@ from vpntk_dist.engine.prompts import Context, Prompt, SampleBlock, Settings, re
 from vpntk_dist.generators.drawing import pick, scored_bank
 from vpntk_dist.methods.classifier.model import Classifier
 from vpntk_dist.methods.classifier.rounds import WAVELETS
+from vpntk_dist.methods.images.estimates import Estimates
 from vpntk_dist.methods.images.steered import Steered, Steering
 from vpntk_dist.methods.vpntk.descent import Descent, Pace
 from vpntk_dist.methods.vpntk.goal import Aim, Goal, Loss, site_maps
@@ -28,6 +30,14 @@ from vpntk_dist.release.release import Release
 STARTS = Steering(temperature=0.75, rest=0.5, reach=0)
 AIM = Aim()
 PACE = Pace()
+#: What changes on the largest canvas, where a flaw shows more and most pixels are invented. Sides between lie between.
+FINE_AIM = {"pull": 80.0, "smoothness": 0.07, "jitter": 0.07, "grain": 0.56}
+FINE_PACE = {"steps": 0.8, "rate": 0.11}
+#: The same, as far as the images are aligned: then a start must keep the parts that the mean image has.
+FINE_STARTS = {"temperature": 0.5, "rest": 0.1, "diffusion": 0, "grain": 8.0, "warp": 0.0}
+#: The norm of the mean layout from which images count as wholly aligned.
+ALIGNED = 0.5
+_Constants = TypeVar("_Constants", Aim, Pace, Steering)
 #: How many starting images are looked at to read the release.
 EXAMPLES = 192
 #: How far an image's bands may exceed a real one's, as a logarithm.
@@ -71,8 +81,11 @@ class Pixels(Prompt):
         recipe = release.recipe
         require_views(release, "pixels", POSITIONS)
         shape = _band_shape(release)
-        sampler = Steered.start(replace(context, generator=None), STARTS)
-        bank = _chosen_bank(context, shape.bands.spectrum.side) if context.generator else None
+        side = shape.bands.spectrum.side
+        fineness = _fineness(side)
+        alignment = min(1, float(Estimates(release.sources[0]).centre.norm()) / ALIGNED)
+        sampler = Steered.start(replace(context, generator=None), _towards(STARTS, FINE_STARTS, fineness * alignment))
+        bank = _chosen_bank(context, side) if context.generator else None
         config = {
             "classes": len(release.classes),
             "size": recipe.size,
@@ -82,8 +95,8 @@ class Pixels(Prompt):
             "widths": {view: release.sums[view].shape[1] for view in (FEATURES, TEXTURES, POSITIONS, WAVELETS, NTK)},
             "bank": 0 if bank is None else bank.shape[1],
             "sampler": sampler.config,
-            "aim": asdict(AIM),
-            "pace": asdict(PACE),
+            "aim": asdict(_towards(AIM, FINE_AIM, fineness)),
+            "pace": asdict(_towards(PACE, FINE_PACE, fineness)),
         }
         prompt = cls(config)
         prompt.sampler.load_state_dict(sampler.state_dict())
@@ -162,6 +175,18 @@ class Pixels(Prompt):
             goal.read(site, release, _examples(starts, feature_map), feature_map)
             goal.guide(self.config["widths"], site.proportions(), self.aim.guidance)
         return self.state_dict()
+
+
+def _fineness(side: int) -> float:
+    """0 up to the side of the starts' layout, and 1 on the largest canvas."""
+    return max(0, math.log(side / PACE.layout) / math.log(MOST_SIDE / PACE.layout))
+
+
+def _towards(constants: _Constants, ends: Json, part: float) -> _Constants:
+    """The constants, with those in `ends` moved that part of the way there. Each takes the type of its end."""
+    starts = asdict(constants)
+    moved = {name: type(end)(starts[name] + part * (end - starts[name])) for name, end in ends.items()}
+    return replace(constants, **moved)
 
 
 def _frozen(sampler: Steered) -> Steered:
