@@ -44,8 +44,7 @@ def test_nested_folders_odd_names_and_unreadable_files(sites, tmp_path):
 
 
 def test_an_oversized_file_gets_a_row_without_a_label(sites, tmp_path, monkeypatch, caplog):
-    for module in ("limits", "images.ordinary"):
-        monkeypatch.setattr(f"vpntk_shards.{module}.MAX_PIXELS", 400)
+    monkeypatch.setattr("vpntk_shards.limits.MAX_PIXELS", 400)
     (tmp_path / "in").mkdir()
     for side in (21, 20):
         Image.new("RGB", (side, side), "red").save(tmp_path / f"in/{side}.png")

@@ -7,8 +7,8 @@ import struct
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
+from .. import limits
 from ..errors import ShardError
-from ..limits import MAX_PIXELS, check_pixels
 from .picture import DAMAGED, Picture, UnreadableError, full_range, upright
 
 # Only these parsers see the input. Some of Pillow's others, such as EPS, start external programs.
@@ -36,14 +36,16 @@ def open_image(name: str, data: bytes) -> Image.Image:
     try:
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
     except Image.DecompressionBombError as error:
-        raise ShardError(f"{name} has more pixels than the limit of {MAX_PIXELS:,}. Shrink or tile it.") from error
+        raise ShardError(
+            f"{name} has more pixels than the limit of {limits.MAX_PIXELS:,}. Shrink or tile it."
+        ) from error
     except UnidentifiedImageError as error:
         if data.startswith(_HEIC_MARKS, 4):
             raise UnreadableError("HEIC, which must be converted to JPEG first") from error
         if data.startswith(_LFS_MARK):
             raise UnreadableError("only Git LFS pointers, which `git lfs pull` replaces") from error
         raise UnreadableError("not an image in a known format") from error
-    check_pixels(name, *image.size)
+    limits.check_pixels(name, *image.size)
     return image
 
 
@@ -68,7 +70,7 @@ def bare_png(data: bytes) -> np.ndarray | None:
         while kind == b"IDAT":
             start += size + _PNG_CHUNK_FRAME
             size, kind = _PNG_CHUNK.unpack_from(data, start)
-        is_bare = kind == b"IEND" and bits == 8 and colour in _PNG_GREY_OR_RGB and width * height <= MAX_PIXELS
+        is_bare = kind == b"IEND" and bits == 8 and colour in _PNG_GREY_OR_RGB and width * height <= limits.MAX_PIXELS
         return np.atleast_3d(imagecodecs.png_decode(data)) if is_bare else None
     except (struct.error, imagecodecs.PngError, ValueError):
         return None
