@@ -15,6 +15,7 @@ from typing import Any
 from unittest.mock import patch
 
 import vpntk_dist as vpntk
+from vpntk_dist.commands.sample_settings import LEAST_EFFORT
 from vpntk_dist.methods.vpntk import pixels
 
 JUDGE = {"classifier": "linear", "extractor": "timm/resnet50.a1_in1k", "fidelity": 0}
@@ -47,7 +48,7 @@ def score(variant: str, options: argparse.Namespace, folder: Path) -> dict[str, 
     trained = {NETWORK: 0.5, NETWORK_ALONE: 1}.get(variant, 0)
     steps = round(trained * image_steps / NETWORK_BATCH)
     pace = replace(pixels.PACE, rate=0) if variant == "starts alone" else pixels.PACE
-    effort = max((1 - trained) * options.effort * bool(pace.rate), 0.01)
+    effort = max((1 - trained) * options.effort * bool(pace.rate), LEAST_EFFORT)
     start = time.process_time()
     with patch.multiple(pixels, AIM=replace(pixels.AIM, **VARIANTS[variant]), PACE=pace):
         vpntk.fit(options.release, folder / "model", steps=steps, batch_size=NETWORK_BATCH)
