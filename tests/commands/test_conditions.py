@@ -4,6 +4,7 @@ import csv
 import json
 
 import numpy as np
+import pytest
 from PIL import Image
 
 from support import pictures
@@ -41,5 +42,8 @@ def test_a_run_by_site_and_age_with_padding(vpntk, tmp_path):
     Image.fromarray(wide[:, 6:10]).save(new / "cropped.png")
     vpntk("predict", out / "public/release", new, "--out", tmp_path / "new.csv")
     with (tmp_path / "new.csv").open(newline="") as table:
-        predicted = {file: rest for file, *rest in csv.reader(table)}
-    assert predicted["wide.png"] == predicted["padded.png"] != predicted["cropped.png"]
+        _, *rows = csv.reader(table)
+    chances = {file: np.array(rest, float) for file, _, *rest in rows}
+    # A row's place in its batch can change the last printed digit.
+    assert chances["wide.png"] == pytest.approx(chances["padded.png"], abs=1e-5)
+    assert chances["wide.png"] != pytest.approx(chances["cropped.png"], abs=1e-5)
