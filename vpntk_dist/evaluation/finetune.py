@@ -20,7 +20,7 @@ MOST_STEPS = 600
 BATCH = 32
 #: Smaller images are enlarged to this side.
 LEAST_SIDE = 64
-_BODY_RATE = 1e-3
+_BODY_RATE = 3e-3
 _HEAD_RATE = 1e-2
 #: The share of the steps over which the rates rise.
 _WARM_UP = 0.2
