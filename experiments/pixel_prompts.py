@@ -44,6 +44,8 @@ VARIANTS: dict[str, dict[str, Any]] = {
 
 def score(variant: str, options: argparse.Namespace, folder: Path) -> dict[str, float]:
     size = vpntk.inspect(options.release)["size"]
+    if size > pixels.PACE.layout:
+        raise SystemExit(f"The variants change the constants of sizes up to {pixels.PACE.layout} px, not of {size} px.")
     image_steps = options.count * options.effort * pixels.PACE.steps * size
     trained = {NETWORK: 0.5, NETWORK_ALONE: 1}.get(variant, 0)
     steps = round(trained * image_steps / NETWORK_BATCH)

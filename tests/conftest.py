@@ -47,7 +47,8 @@ def release_of(tmp_path_factory, extractor):
         find_weights(extractor)  # Other processes look it up in the cache folder, which some tests change.
         if not (folder / preset).exists():
             with public_data():
-                embed(source, folder / preset, epsilon=1000, preset=preset, size=8, extractor=extractor)
+                extractors = {"extractor": extractor, "second_extractor": extractor if preset == "vpntk" else None}
+                embed(source, folder / preset, epsilon=1000, preset=preset, size=8, **extractors)
         return folder / preset
 
     return release

@@ -49,11 +49,11 @@ def drawn(diary):
     return [[int(word) for word in line.split()] for line in diary.read_text().splitlines()]
 
 
-def test_blocks_are_even_balanced_and_drawn_once(model, diary, tmp_path):
+def test_blocks_are_even_and_drawn_once(model, diary, tmp_path):
     sample(model, tmp_path / "set", count=COUNT)
     blocks = [labels for _, _, *labels in drawn(diary)]
     assert len(blocks) == BLOCKS and {len(labels) for labels in blocks} == {BLOCK - 1, BLOCK}
-    assert all(set(labels) == {0, 1, 2} for labels in blocks)
+    assert all(len(set(labels)) <= 2 for labels in blocks)
     shards = open_shards(tmp_path / "set")
     stored = [one for block in range(len(shards.blocks)) for one in shards.read(block)]
     assert [one.label for one in stored] == [label for labels in blocks for label in labels]
@@ -136,6 +136,15 @@ def test_blocks_that_cross_a_stretch_get_its_labels(monkeypatch):
     sampler = sampling.Sampler(Descending({}), [0.75, 0.25], 20, 0, 1, torch.device("cpu"))
     labels = torch.cat([sampler.labels(sampler.rows(block)) for block in sampler.blocks(range(20))])
     assert torch.equal(labels, sampler.labels(range(20))) and len(labels) == 20
+
+
+def test_a_joint_prompt_gets_runs_of_one_class_at_even_spaces():
+    labels = sampling.labels_in_runs(torch.tensor([0.5, 0.25, 0.25]), 320)
+    classes, lengths = labels.unique_consecutive(return_counts=True)
+    assert labels.bincount().tolist() == pytest.approx([160, 80, 80], abs=1)
+    assert lengths.min() >= sampling.CLASS_RUN / 2
+    assert set(labels[:160].tolist()) == set(classes.tolist())
+    assert len(sampling.labels_in_runs(torch.ones(5), 2)) == 2
 
 
 def test_fit_and_sample_can_be_watched_and_make_the_same(release_of, tmp_path):

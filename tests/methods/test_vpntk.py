@@ -9,13 +9,17 @@ import torch
 from PIL import Image
 
 from support import CLASSES, make_shards, pictures
-from vpntk_dist import embed, fit, merge, plan, predict, sample
+from vpntk_dist import embed, evaluate, fit, merge, plan, predict, sample
+from vpntk_dist.common import local_names
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.engine.feature_map import Compute, open_feature_map
 from vpntk_dist.engine.model import Model
+from vpntk_dist.engine.presets import load_preset, second_extractor
 from vpntk_dist.engine.prompts import Context
 from vpntk_dist.engine.sampling import Sampler
+from vpntk_dist.engine.weights import save_random_extractor
+from vpntk_dist.evaluation.judges import unseen_model
 from vpntk_dist.methods.vpntk import pixels, rounds
 from vpntk_dist.methods.vpntk.signals import Bands
 from vpntk_dist.privacy.register import public_data
@@ -69,7 +73,7 @@ def test_the_descent_lowers_the_loss(model, extractor):
 
 
 def test_each_matched_view_moves_the_pixels(model, extractor):
-    alone = {"target": 0, "pull": 0, "smoothness": 0}
+    alone = {"target": 0, "likeness": 0, "pull": 0, "smoothness": 0}
     nothing = dict.fromkeys(pixels.AIM.weights, 0)
     starts = descended(prepared(model, extractor, weights=nothing, **alone), 0.1)
     for view in nothing:
@@ -82,14 +86,14 @@ def test_samples_show_their_class_and_outlive_todays_constants(model, extractor,
     assert torch.equal(images.mean((1, 2)).argmax(1), labels)
     monkeypatch.setattr(pixels, "AIM", replace(pixels.AIM, spread=0))
     monkeypatch.setattr(pixels, "PACE", replace(pixels.PACE, rate=1))
-    for constants in (rounds.BAND_EDGES, rounds.PHOTOGRAPH, rounds.TEXTURE_OPTIONS, rounds.SHARES):
+    for constants in (rounds.BAND_EDGES, rounds.PHOTOGRAPH, rounds.SECOND_OPTIONS, rounds.SHARES):
         for name in constants:
             monkeypatch.setitem(constants, name, None)
     assert torch.equal(drawn(model, tmp_path / "after", extractor)[0], images)
 
 
 def test_a_stored_release_is_read_by_its_own_constants(model, release_of, extractor, tmp_path, monkeypatch):
-    for constants in (rounds.BAND_EDGES, rounds.PHOTOGRAPH, rounds.TEXTURE_OPTIONS, rounds.SHARES):
+    for constants in (rounds.BAND_EDGES, rounds.PHOTOGRAPH, rounds.SECOND_OPTIONS, rounds.SHARES):
         for name in constants:
             monkeypatch.setitem(constants, name, None)
     fit(release_of("vpntk"), tmp_path / "model", extractor=extractor)
@@ -153,3 +157,36 @@ def test_it_needs_an_extractor_and_says_so_before_the_charge(tmp_path):
     with pytest.raises(UserError, match="needs an extractor"):
         embed(shards, tmp_path / "release", epsilon=1, preset="vpntk", size=8, extractor="none")
     assert not (shards / "ledger.json").exists() or not json.loads((shards / "ledger.json").read_text())["charges"]
+
+
+def test_the_second_extractor_comes_unasked_only_beside_the_presets_own():
+    preset = load_preset("vpntk")
+    assert second_extractor("vpntk", preset, preset.extractor, None) == "timm/resnet18.a1_in1k"
+    assert second_extractor("vpntk", preset, preset.extractor, "none") is None
+    assert second_extractor("vpntk", preset, "a/folder", None) is None
+    assert unseen_model([preset.extractor, preset.second_extractor]) == "timm/resnet50.a1_in1k"
+
+
+@pytest.mark.parametrize(("preset", "cause"), [("images", "reads no second"), ("vpntk", "as --second-extractor")])
+def test_a_second_extractor_that_cannot_serve_is_refused_before_the_charge(preset, cause, shards, extractor, tmp_path):
+    with pytest.raises(UserError, match=cause):
+        embed(shards, tmp_path / "out", epsilon=1, preset=preset, extractor=extractor, second_extractor="no/such")
+    assert not (shards / "ledger.json").exists()
+
+
+def test_a_second_extractor_is_pinned_by_its_weights_and_is_no_fair_judge(shards, extractor, tmp_path, monkeypatch):
+    second = save_random_extractor(tmp_path / "second", "test_efficientnet")
+    terms = {"epsilon": 1000, "size": 8, "preset": "vpntk", "extractor": extractor, "second_extractor": second}
+    plan(tmp_path / "plan.json", classes=CLASSES, **terms)
+    with pytest.raises(UserError, match="copy of it with --second-extractor"):
+        embed(shards, tmp_path / "release", plan=tmp_path / "plan.json", extractor=extractor)
+    embed(shards, tmp_path / "release", plan=tmp_path / "plan.json", extractor=extractor, second_extractor=second)
+    assert str(tmp_path) not in (tmp_path / "release/release.json").read_text()
+
+    monkeypatch.setattr(local_names, "recall", lambda key: None)  # As on another machine.
+    for wrong in (None, extractor):
+        with pytest.raises(UserError, match="--second-extractor"):
+            fit(tmp_path / "release", tmp_path / "model", extractor=extractor, second_extractor=wrong)
+    fit(tmp_path / "release", tmp_path / "model", extractor=extractor, second_extractor=second)
+    drawn(tmp_path / "model", tmp_path / "set", extractor, second_extractor=second, effort=0.1)
+    assert evaluate(tmp_path / "set", test=shards, classifier="linear", extractor=second, fidelity=0).own_extractor

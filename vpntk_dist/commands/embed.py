@@ -71,6 +71,7 @@ def recipe_for(shards: ShardSet, options: EmbedOptions) -> tuple[Recipe, Weights
     """The recipe that these options give. Of the shards, it knows only what is published."""
     facts: Json = {"classes": len(shards.manifest.classes), "guarantee": options.guarantee()}
     facts["channels"] = 1 if shards.manifest.grey else 3
+    facts["second_extractor"] = options.second_extractor
     recipe, weights = make_recipe(options.preset, options.size, options.extractor, options.seed, **facts)
     recipe = replace(recipe, reading=shards.manifest.reading.as_json())
     return with_network(recipe, options.ntk_network) if options.ntk_network else recipe, weights

@@ -29,6 +29,12 @@ class ReleaseOptions(Seeded):
     extractor: str | None = option(
         "NAME", "a timm or Hugging Face vision model, by name or folder, or none", default=None, may_be_path=True
     )
+    second_extractor: str | None = option(
+        "NAME",
+        "for --preset vpntk: the model that textures are read from, or none (default: ResNet-18, beside DINOv2-small)",
+        default=None,
+        may_be_path=True,
+    )
     ntk_network: str | None = option(
         "MODULE:FACTORY", "your own network, in place of the random one whose NTK is taken", default=None
     )

@@ -135,8 +135,8 @@ class Evaluation:
 
     @property
     def _is_own_extractor(self) -> bool:
-        own = self.recipe and self.recipe.extractor
-        return bool(own and self.judge.extractor and own.sha256 == self.judge.extractor.sha256)
+        own = {spec.sha256 for spec in self.recipe.extractors} if self.recipe else set()
+        return self.judge.extractor is not None and self.judge.extractor.sha256 in own
 
     def _judge(self) -> Judge:
         settings = self.settings

@@ -82,7 +82,7 @@ def reopen(
     if options.ntk_network:
         name_network(release.recipe, options.ntk_network)
     compute = Compute(ranks.device, options.backend, options.precision, training=True, rough=rough)
-    return ranks.each(lambda: open_feature_map(release, compute, extractor))
+    return ranks.each(lambda: open_feature_map(release, compute, extractor, options.second_extractor))
 
 
 def check_fit(options: FitOptions, preset: str) -> tuple[str, Settings]:

@@ -41,6 +41,9 @@ class Reopening(Computing):
     ntk_network: str | None = option(
         "MODULE:FACTORY", "the release's own network, if embed ran on another machine", default=None, free=True
     )
+    second_extractor: str | None = option(
+        "DIR", "the release's second extractor, if its name is not enough", default=None, may_be_path=True, free=True
+    )
 
 
 class Watched(Options):

@@ -39,11 +39,14 @@ def plan(settings: PlanSettings) -> PlanResult:
     if out.exists():
         raise UserError(f"{out} already exists, and nothing is ever overwritten. Choose another --out.")
     facts = {"classes": len(settings.classes), "guarantee": guarantee, "channels": 1 if settings.grey else 3}
+    facts["second_extractor"] = settings.second_extractor
     recipe, _ = make_recipe(settings.preset, settings.size, settings.extractor, settings.seed, **facts)
     if settings.ntk_network:
         recipe = with_network(recipe, settings.ntk_network)
     # The extractor's public name, since a folder's path is this machine's own.
     resolved = {"size": recipe.size, "extractor": recipe.extractor.name if recipe.extractor else NO_EXTRACTOR}
+    if recipe.second_extractor:
+        resolved["second_extractor"] = recipe.second_extractor.name
     options = ReleaseOptions.among(settings.keywords() | resolved).keywords()
     out.parent.mkdir(parents=True, exist_ok=True)
     Plan(options, tuple(settings.classes), describe_recipe(recipe)).save(out)

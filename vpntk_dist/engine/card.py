@@ -100,6 +100,7 @@ data = load_dataset("path/to/this/folder", split="train")
 ```
 
 {loading}
+Images of one class may follow each other, so shuffle them for training.
 
 {LIMITS}
 {custodian.terms()}"""

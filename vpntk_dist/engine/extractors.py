@@ -19,6 +19,8 @@ from vpntk_dist.engine.weights import Weights
 POOLED = "pooled"
 #: Stored releases name the layers `stage0`, `stage1`, …
 LAYER = "stage"
+#: Comes before the name of a second extractor's layer.
+SECOND = "second."
 #: For a model that does not say how its inputs are normalised.
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
@@ -31,6 +33,10 @@ Network = Callable[[Tensor], Sequence[Tensor]]
 
 def reads_extractor(source: str) -> bool:
     return source == POOLED or source.startswith(LAYER)
+
+
+def reads_second(source: str) -> bool:
+    return source.startswith(SECOND)
 
 
 def resize(images: Tensor, side: int) -> Tensor:

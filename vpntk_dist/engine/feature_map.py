@@ -12,11 +12,11 @@ from vpntk_dist.common.monitor import timed
 from vpntk_dist.common.registry import VIEWS
 from vpntk_dist.common.tensors import Tensors, prefixed, under
 from vpntk_dist.engine.compute import Compute as Compute
-from vpntk_dist.engine.extractors import POOLED, Extractor, reads_extractor
+from vpntk_dist.engine.extractors import POOLED, SECOND, Extractor, reads_extractor, reads_second
 from vpntk_dist.engine.precision import accurate_extractor
 from vpntk_dist.engine.signals import Signal, ancestry, find_signal, load_signal
 from vpntk_dist.engine.views import Target, View, unit
-from vpntk_dist.engine.weights import Weights, find_weights
+from vpntk_dist.engine.weights import SECOND_FLAG, Weights, find_weights
 from vpntk_dist.release.recipe import COUNT, Recipe, ViewSpec
 from vpntk_dist.release.recipe import PIXELS as PIXELS
 from vpntk_dist.release.release import Release
@@ -29,12 +29,20 @@ SHORT_ROW = 1024
 
 
 class FeatureMap:
-    def __init__(self, recipe: Recipe, classes: int, compute: Compute, weights: Weights | str | None = None) -> None:
-        """`weights` says where the recipe's extractor is, if its name is not enough."""
+    def __init__(
+        self,
+        recipe: Recipe,
+        classes: int,
+        compute: Compute,
+        weights: Weights | str | None = None,
+        second_weights: str | None = None,
+    ) -> None:
+        """`weights` and `second_weights` say where the recipe's extractors are, if their names are not enough."""
         self.recipe = recipe
         self.classes = classes
         self.compute = compute
         self._weights = weights
+        self._second_weights = second_weights
         self._makers: dict[str, Signal] = {}
         #: What computes the extractor's signals. The private pass may put a compiled form here.
         self.extract: Callable[[Tensor, Collection[str]], Tensors] = lambda *args: self.extractor(*args)
@@ -47,6 +55,19 @@ class FeatureMap:
         if not isinstance(weights, Weights):
             weights = find_weights(weights or spec.name, spec.sha256)
         return accurate_extractor(weights, spec.side, self.layers or [POOLED], self.compute)
+
+    @cached_property
+    def second_extractor(self) -> Extractor:
+        spec = self.recipe.second_extractor
+        assert spec is not None
+        weights = find_weights(self._second_weights or spec.name, spec.sha256, SECOND_FLAG)
+        return accurate_extractor(weights, spec.side, self.second_layers, self.compute)
+
+    @cached_property
+    def second_layers(self) -> list[str]:
+        """The second extractor's outputs that the views depend on, by its own names for them."""
+        sources = ancestry(signal_names(self.recipe.views), self.recipe.signals)
+        return [name.removeprefix(SECOND) for name in sources if reads_second(name)]
 
     @cached_property
     def layers(self) -> list[str]:
@@ -119,6 +140,9 @@ class FeatureMap:
             found |= self.extract(found[PIXELS].expand(-1, 3, -1, -1), deep)
             if POOLED in deep:
                 found[POOLED] = unit(found[POOLED])
+        if any(map(reads_second, missing)):
+            layers = self.second_extractor(found[PIXELS].expand(-1, 3, -1, -1), self.second_layers)
+            found |= {SECOND + name: layer for name, layer in layers.items()}
         for name in missing:
             if spec := find_signal(name, self.recipe.signals):
                 inputs = [found[need] for need in spec.needs]
@@ -234,9 +258,11 @@ def signal_names(specs: Iterable[ViewSpec]) -> list[str]:
     return sorted({spec.signal for spec in specs if spec.kind != COUNT})
 
 
-def open_feature_map(release: Release, compute: Compute, extractor: str | None = None) -> FeatureMap:
+def open_feature_map(
+    release: Release, compute: Compute, extractor: str | None = None, second_extractor: str | None = None
+) -> FeatureMap:
     """The feature map that a release was made with."""
-    feature_map = FeatureMap(release.recipe, len(release.classes), compute, extractor)
+    feature_map = FeatureMap(release.recipe, len(release.classes), compute, extractor, second_extractor)
     if any(view.dim != release.sums[name].shape[1] for name, view in feature_map.views.items()):
         raise UserError("The release's tensors do not match its description. Restore it from a copy.")
     feature_map.adapt_all(release)

@@ -45,9 +45,10 @@ def accurate_extractor(weights: Weights, side: int, names: Collection[str], comp
     if compute.dtype == torch.float32:
         return exact
     images = probe_images(exact.side, compute.device)
+    expected, peak = _with_peak(exact, images, names)
     if compute.training:
         images = images[_NOT_BLANK]
-    expected, peak = _with_peak(exact, images, names)
+        expected = {name: output[_NOT_BLANK] for name, output in expected.items()}
     for dtype in compute.dtypes:
         if dtype == torch.float32:
             break

@@ -29,6 +29,8 @@ def preflight(feature_map: FeatureMap, layers: Collection[str], workers: int) ->
         require_workers(compute.device)
     if layers:
         require_sound(feature_map.extractor, layers)
+    if feature_map.second_layers:
+        require_sound(feature_map.second_extractor, feature_map.second_layers)
 
 
 def require_workers(device: torch.device) -> None:

@@ -99,7 +99,7 @@ class Prompt(nn.Module):
     output: ClassVar[str] = "images"
     #: Whether a step can be recorded as a CUDA graph: it never waits for the device, nor changes the objective.
     recordable: ClassVar[bool] = False
-    #: Whether `draw` makes a block's rows together. Blocks then have one size, and the classes in their proportions.
+    #: Whether `draw` makes a block's rows together. Blocks then have one size, and hold runs of one class.
     joint: ClassVar[bool] = False
     #: Whether `draw` heeds `--effort`.
     has_effort: ClassVar[bool] = False

@@ -15,7 +15,7 @@ from vpntk_dist.common.monitor import phase
 from vpntk_dist.common.storage import digest
 from vpntk_dist.common.tensors import Tensors
 from vpntk_dist.engine.decoding import decode_blocks, default_workers
-from vpntk_dist.engine.extractors import reads_extractor
+from vpntk_dist.engine.extractors import reads_extractor, reads_second
 from vpntk_dist.engine.feature_map import FeatureMap, signal_names
 from vpntk_dist.engine.row_cache import ABOUT, FOLDER_PREFIX, Place, RowCache, joined, merged
 from vpntk_dist.engine.scratch import make_private
@@ -242,6 +242,8 @@ class Reader:
         parts = ancestry([name], self.feature_map.recipe.signals)
         is_deep = any(map(reads_extractor, parts))
         extractor = [msgspec.to_builtins(recipe.extractor), str(self.feature_map.extractor.dtype)] if is_deep else []
+        if any(map(reads_second, parts)):
+            extractor += [msgspec.to_builtins(recipe.second_extractor), str(self.feature_map.second_extractor.dtype)]
         specs = [msgspec.to_builtins(spec) for part in parts if (spec := find_signal(part, recipe.signals))]
         own = [] if reads_extractor(name) else [recipe.channels, recipe.seed, specs]
         return [recipe.size, *extractor, *own]

@@ -37,6 +37,8 @@ logger = logging.getLogger("vpntk")
 #: Labels are spread and ordered this many at a time, so that memory does not grow with the count.
 STRETCH = 2**20
 SHARD_ROWS = 4096
+#: A joint prompt matches the mean of each class in a block, and a mean of a few rows would distort them.
+CLASS_RUN = 40
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
@@ -46,11 +48,14 @@ def spread_labels(proportions: Tensor, count: int, *key: object) -> Tensor:
     return labels[torch.randperm(count, generator=torch.Generator().manual_seed(seeds.derive("labels", *key)))]
 
 
-def interleaved_labels(proportions: Tensor, count: int) -> Tensor:
-    """The same labels, with each class at even spaces, so that every run of them is near the proportions."""
+def labels_in_runs(proportions: Tensor, count: int) -> Tensor:
+    """The same labels in runs of one class, of up to `CLASS_RUN`. Each class's runs come at even spaces."""
     sizes = _class_sizes(proportions, count)
-    places = torch.cat([(torch.arange(size, dtype=torch.float64) + 0.5) / size for size in sizes.tolist()])
-    return torch.repeat_interleave(sizes)[places.argsort(stable=True)]
+    places = []
+    for size in filter(None, sizes.tolist()):
+        runs = -(-size // CLASS_RUN)
+        places.append(((torch.arange(size) * runs // size).double() + 0.5) / runs)
+    return torch.repeat_interleave(sizes)[torch.cat(places).argsort(stable=True)]
 
 
 def _class_sizes(proportions: Tensor, count: int) -> Tensor:
@@ -112,7 +117,7 @@ class Sampler:
     def _labels_of_stretch(self, offset: int) -> Tensor:
         count = min(STRETCH, self.count - offset)
         if self.prompt.joint:
-            return interleaved_labels(self.proportions, count)
+            return labels_in_runs(self.proportions, count)
         key = (self.seed, offset) if offset else (self.seed,)
         return spread_labels(self.proportions, count, *key)
 

@@ -6,7 +6,7 @@ from typing import ClassVar
 from torch import nn
 
 from vpntk_dist.common.registry import SIGNALS
-from vpntk_dist.engine.extractors import reads_extractor
+from vpntk_dist.engine.extractors import reads_extractor, reads_second
 from vpntk_dist.release.recipe import PIXELS, Recipe, SignalSpec
 from vpntk_dist.release.release import Release
 
@@ -42,8 +42,8 @@ def load_signal(kind: str) -> type[Signal]:
 
 
 def find_signal(name: str, declared: Iterable[SignalSpec]) -> SignalSpec | None:
-    """How a signal is computed. None for the pixels and the extractor's output."""
-    if name == PIXELS or reads_extractor(name):
+    """How a signal is computed. None for the pixels and the extractors' outputs."""
+    if name == PIXELS or reads_extractor(name) or reads_second(name):
         return None
     return next((spec for spec in declared if spec.name == name), None) or SignalSpec(
         name, name, load_signal(name).needs

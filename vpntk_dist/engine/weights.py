@@ -12,6 +12,7 @@ from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.tensors import write_tensors
 
 LOCAL = "local"
+SECOND_FLAG = "--second-extractor"
 
 
 @dataclass(frozen=True)
@@ -21,17 +22,17 @@ class Weights:
     sha256: str
 
 
-def find_weights(name: str, sha256: str | None = None) -> Weights:
+def find_weights(name: str, sha256: str | None = None, flag: str = "--extractor") -> Weights:
     """Resolve a folder, a hub name or a timm architecture. With `sha256`, insist on exactly those weights."""
     if name == LOCAL and sha256:
         if (known := local_names.recall(sha256)) is None or not Path(known).is_dir():
-            raise UserError(f"This needs local weights with SHA-256 {sha256}. Give their folder with --extractor.")
+            raise UserError(f"This needs local weights with SHA-256 {sha256}. Give their folder with {flag}.")
         name = known
     if Path(name).is_dir():
         folder = Path(name).resolve()
         name = LOCAL
     else:
-        folder, name = _from_hub(name)
+        folder, name = _from_hub(name, flag)
     files = sorted(folder.glob("*.safetensors"))
     if not files or not (folder / "config.json").is_file():
         raise UserError(f"{folder} is not an extractor: it needs config.json and weights as .safetensors.")
@@ -43,7 +44,7 @@ def find_weights(name: str, sha256: str | None = None) -> Weights:
     if sha256 not in (None, found):
         raise UserError(
             f"The weights in {folder} have SHA-256 {found}, but the release was made with {sha256}. "
-            "Give a folder with those weights as --extractor."
+            f"Give a folder with those weights as {flag}."
         )
     if name == LOCAL:
         local_names.remember(found, str(folder))
@@ -56,7 +57,7 @@ def is_downloaded(name: str) -> bool:
     return all(isinstance(try_to_load_from_cache(name, file), str) for file in ("config.json", "model.safetensors"))
 
 
-def _from_hub(name: str) -> tuple[Path, str]:
+def _from_hub(name: str, flag: str) -> tuple[Path, str]:
     from huggingface_hub import snapshot_download
 
     if "/" not in name:
@@ -70,7 +71,7 @@ def _from_hub(name: str) -> tuple[Path, str]:
     except Exception as error:  # The hub's client raises its transport's errors as well as its own.
         raise UserError(
             f"The extractor {name!r} is not a folder, and the model hub did not supply it ({type(error).__name__}). "
-            "Check the name, or give a folder with its config.json and model.safetensors as --extractor."
+            f"Check the name, or give a folder with its config.json and model.safetensors as {flag}."
         ) from None
     return Path(str(folder)), name
 

@@ -4,7 +4,7 @@ All ranks share the reading, the feature extraction and the scoring. Rank 0 trai
 """
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -40,6 +40,8 @@ from vpntk_shards import ShardSet
 
 #: What `linear` and `finetune` start from, unless another model is named.
 PRETRAINED = "timm/resnet18.a1_in1k"
+#: For the images of a release that has seen that one.
+OTHER_PRETRAINED = "timm/resnet50.a1_in1k"
 #: `linear` enlarges smaller images to this side for its extractor. Without one, it takes pixels at the second or less.
 PROBE_SIDE = 96
 PIXEL_SIDE = 16
@@ -151,6 +153,11 @@ def classifier_predictions(classifier: Classifier, classes: Sequence[str], test:
 
     rows = whole_set(test, pixel_batches(test, classifier.shape.size, ranks, probabilities), ranks)
     return Predictions(rows.values, class_indices(classes, test)[rows.labels], rows.places, classes)
+
+
+def unseen_model(seen: Collection[str | None]) -> str:
+    """A pretrained model to judge with, which is not among a release's extractors."""
+    return OTHER_PRETRAINED if PRETRAINED in seen else PRETRAINED
 
 
 def pretrained_weights(judge: str, extractor: str | None) -> Weights | None:

@@ -77,6 +77,12 @@ class Recipe:
     channels: int = 3
     #: How image files were read, for `vpntk_shards.Reading.from_json`. Empty in older releases.
     reading: dict[str, Any] = field(default_factory=dict)
+    #: Its layers are the signals `second.stage0`, `second.stage1`, …
+    second_extractor: ExtractorSpec | None = None
+
+    @property
+    def extractors(self) -> list[ExtractorSpec]:
+        return [spec for spec in (self.extractor, self.second_extractor) if spec]
 
     def view(self, name: str) -> ViewSpec:
         return next(view for view in self.views if view.name == name)
@@ -104,6 +110,7 @@ class Setup:
     #: The one that the user named, or else the preset's own. None if there is none.
     extractor: str | None = None
     guarantee: Guarantee = field(default_factory=lambda: Guarantee(1))
+    second_extractor: str | None = None
 
 
 #: What one all-reduce and one draw release, with any signals that these views or later ones read.
@@ -125,3 +132,5 @@ class Preset:
     most_classes: int = 1000
     #: If given, larger images are reduced to this side for the extractor.
     most_side: int | None = None
+    #: The default for a preset that can read two. It goes with the preset's own extractor only.
+    second_extractor: str | None = None

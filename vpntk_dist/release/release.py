@@ -146,6 +146,8 @@ def describe_recipe(recipe: Recipe) -> Json:
 def _whole_recipe(recipe: Recipe) -> Json:
     """In the files, a view's signal has the key `source`."""
     described = msgspec.to_builtins(recipe)
+    if recipe.second_extractor is None:
+        described.pop("second_extractor", None)
     views = [{"source" if key == "signal" else key: v for key, v in view.items()} for view in described["views"]]
     return described | {"views": views}
 

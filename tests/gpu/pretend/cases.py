@@ -59,6 +59,7 @@ def through_all_steps(preset, extractor, folder, card):
         on_made_up_images(),
     ):
         common = {"extractor": load_preset(preset).extractor and extractor, "backend": "triton", "batch_size": 6}
+        common["second_extractor"] = load_preset(preset).second_extractor and extractor
         made = embed(shards, folder / "release", epsilon=100, preset=preset, size=8, workers=0, **common)
         # A step that would be recorded is watched a second time, once it has put its constants on the device.
         count = 1 + load_prompt(load_preset(preset).prompt).recordable

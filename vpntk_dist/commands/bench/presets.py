@@ -19,6 +19,7 @@ from vpntk_dist.common.storage import Json
 from vpntk_dist.engine.presets import load_preset
 from vpntk_dist.engine.prompts import load_prompt
 from vpntk_dist.engine.weights import save_random_extractor
+from vpntk_dist.release.recipe import Preset
 
 logger = logging.getLogger("vpntk")
 
@@ -53,8 +54,8 @@ def preset_rows(device: torch.device, quick: bool, folder: Path) -> list[Json]:
         steps = min(prompt.defaults.steps, work.most_steps)
         count = work.trained_samples if prompt.has_effort else work.samples
         least = least_effort(preset.prompt)
-        extractor = preset.extractor and stand_in(preset.extractor, quick, folder)
-        run = partial(_seconds, name, size, extractor, count, QUICK_FIT if quick else {})
+        extractors = stand_ins(preset, quick, folder)
+        run = partial(_seconds, name, size, extractors, count, QUICK_FIT if quick else {})
         with on_made_up_images():
             first = sum(run(few, min(1, steps), least, folder / f"{name}-first")) if few else None
             embed_s, fit_s, sample_s = run(shards, steps, least if quick else 1, folder / name)
@@ -69,9 +70,9 @@ def traced_preset(name: str, quick: bool, folder: Path) -> Callable[[], object]:
     """The three commands of one preset, with little enough work for a trace."""
     preset = load_preset(name)
     shards = made_up_shards(folder, _QUICK.images)
-    extractor = preset.extractor and stand_in(preset.extractor, quick, folder)
+    extractors = stand_ins(preset, quick, folder)
     size = QUICK_SIZE if quick else preset.size
-    run = partial(_seconds, name, size, extractor, _QUICK.samples, QUICK_FIT)
+    run = partial(_seconds, name, size, extractors, _QUICK.samples, QUICK_FIT)
 
     def work() -> None:
         with on_made_up_images():
@@ -83,7 +84,7 @@ def traced_preset(name: str, quick: bool, folder: Path) -> Callable[[], object]:
 def _seconds(
     preset: str,
     size: int,
-    extractor: str | None,
+    extractors: Json,
     count: int,
     fitting: Json,
     shards: Path,
@@ -92,9 +93,9 @@ def _seconds(
     out: Path,
 ) -> list[float]:
     commands: list[Callable[[], object]] = [
-        partial(embed, shards, out / "release", epsilon=1, preset=preset, size=size, extractor=extractor),
-        partial(fit, out / "release", out / "model", steps=steps, extractor=extractor, **fitting),
-        partial(sample, out / "model", out / "synthetic", count=count, effort=effort, extractor=extractor),
+        partial(embed, shards, out / "release", epsilon=1, preset=preset, size=size, **extractors),
+        partial(fit, out / "release", out / "model", steps=steps, **extractors, **fitting),
+        partial(sample, out / "model", out / "synthetic", count=count, effort=effort, **extractors),
     ]
     seconds = []
     for command in commands:  # Each ends by writing a file, so the device has finished.
@@ -104,7 +105,13 @@ def _seconds(
     return seconds
 
 
-def stand_in(name: str, quick: bool, folder: Path) -> str:
+def stand_ins(preset: Preset, quick: bool, folder: Path) -> dict[str, str]:
+    """The options that put random weights in place of a preset's extractors."""
+    own = {"extractor": preset.extractor, "second_extractor": preset.second_extractor}
+    return {option: _stand_in(name, quick, folder) for option, name in own.items() if name}
+
+
+def _stand_in(name: str, quick: bool, folder: Path) -> str:
     """Random weights in the shape of a preset's extractor: DINOv2-small, or else ResNet-18."""
     if quick or "dinov2" not in name:
         architecture = "test_resnet" if quick else "resnet18"

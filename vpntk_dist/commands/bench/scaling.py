@@ -17,7 +17,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from vpntk_dist.commands.bench.presets import QUICK_FIT, QUICK_SIZE, stand_in
+from vpntk_dist.commands.bench.presets import QUICK_FIT, QUICK_SIZE, stand_ins
 from vpntk_dist.commands.bench.private_pass import made_up_shards
 from vpntk_dist.commands.bench.settings import LEAST_IMAGES, BenchSettings
 from vpntk_dist.commands.embed import embed
@@ -42,7 +42,7 @@ class Trial(NamedTuple):
     folder: str
     preset: str
     size: int
-    extractor: str | None
+    extractors: dict[str, str]
     images: int
     samples: int
     effort: float
@@ -66,7 +66,7 @@ def scaling(settings: BenchSettings, folder: Path) -> Json:
         folder=str(folder),
         preset=settings.preset,
         size=QUICK_SIZE if quick else settings.size,
-        extractor=preset.extractor and stand_in(preset.extractor, quick, folder),
+        extractors=stand_ins(preset, quick, folder),
         images=LEAST_IMAGES if quick else settings.images,
         samples=LEAST_IMAGES if quick else settings.samples,
         effort=least_effort(preset.prompt) if quick else 1,
@@ -119,20 +119,21 @@ def _measure(trial: Trial, ranks: Ranks) -> list[Json]:
     folder = Path(trial.folder)
     release = folder / "embed-warm"
     model = folder / "model"
-    extractor: Json = {"extractor": trial.extractor}
+    extractors: Json = trial.extractors
 
     def run_pack(count: int, out: Path) -> object:
         return pack(folder / str(count) / "images", out, keep_links=True, team=Ranks.join())
 
     def run_embed(count: int, out: Path) -> object:
         shards = folder / str(count) / "shards"
-        return embed(shards, out, epsilon=1, preset=trial.preset, size=trial.size, workers=0, **extractor)
+        return embed(shards, out, epsilon=1, preset=trial.preset, size=trial.size, workers=0, **extractors)
 
     def run_sample(count: int, out: Path) -> object:
-        return sample(model, out, count=count, effort=trial.effort, **extractor)
+        return sample(model, out, count=count, effort=trial.effort, **extractors)
 
     def run_predict(count: int, out: Path) -> object:
-        return predict(release, folder / str(count) / "shards", out=out.with_suffix(".csv"), **extractor)
+        shards = folder / str(count) / "shards"
+        return predict(release, shards, out=out.with_suffix(".csv"), extractor=extractors.get("extractor"))
 
     def row(command: str, work: Callable[[int, Path], object], count: int) -> Json:
         work(FEW, folder / f"{command}-warm")
@@ -142,7 +143,7 @@ def _measure(trial: Trial, ranks: Ranks) -> list[Json]:
         return summary(command, count, few, alone, shared)
 
     rows = [row("pack", run_pack, trial.images), row("embed", run_embed, trial.images)]
-    fit(release, model, **extractor, **trial.fitting)
+    fit(release, model, **extractors, **trial.fitting)
     rows.append(row("sample", run_sample, trial.samples))
     if has_classifier(Release.load(release).recipe):
         rows.append(row("predict", run_predict, trial.images))

@@ -29,7 +29,7 @@ from vpntk_dist.engine.presets import load_preset
 from vpntk_dist.engine.prompts import load_prompt
 from vpntk_dist.engine.weights import find_weights
 from vpntk_dist.evaluation import fidelity
-from vpntk_dist.evaluation.judges import PRETRAINED
+from vpntk_dist.evaluation.judges import OTHER_PRETRAINED, unseen_model
 from vpntk_dist.methods.classifier.rounds import has_classifier
 from vpntk_dist.privacy.register import public_data
 from vpntk_dist.release.release import Release
@@ -50,13 +50,17 @@ _SPLITS = ("train", "test")
 _DINOV2 = {"preset": "features", "extractor": fidelity.EXTRACTOR}
 _FIDELITY_IMAGES = 500
 _JUDGES = (*FROM_SCRATCH, *FROM_PRETRAINED)
-#: The pretrained model that a measure needs.
-MODELS = {
-    "dinov2": fidelity.EXTRACTOR,
-    "recall": fidelity.EXTRACTOR,
-    "linear": "timm/resnet50.a1_in1k",
-    "finetune": PRETRAINED,
-}
+
+
+def models(preset: str) -> dict[str, str]:
+    """The pretrained model that each measure needs."""
+    own = load_preset(preset)
+    return {
+        "dinov2": fidelity.EXTRACTOR,
+        "recall": fidelity.EXTRACTOR,
+        "linear": OTHER_PRETRAINED,
+        "finetune": unseen_model([own.extractor, own.second_extractor]),
+    }
 
 
 def utility(settings: BenchSettings) -> Json:
@@ -91,12 +95,13 @@ def _check(settings: BenchSettings) -> None:
         raise UserError("bench utility runs in one process. Start it without torchrun, once for each of its --sets.")
     if load_prompt(load_preset(settings.preset).prompt).output != "images":
         raise UserError(f"bench utility scores images, and --preset {settings.preset} makes none. Leave it out.")
-    for measure in sorted(MODELS.keys() & set(settings.measures)):
+    needed = models(settings.preset)
+    for measure in sorted(needed.keys() & set(settings.measures)):
         try:
-            find_weights(MODELS[measure])
+            find_weights(needed[measure])
         except UserError:
             raise UserError(
-                f"The model hub did not supply {MODELS[measure]}. Leave {measure} out of --measures."
+                f"The model hub did not supply {needed[measure]}. Leave {measure} out of --measures."
             ) from None
 
 
@@ -191,7 +196,8 @@ class _Set:
     def _judged(self, images: Path, classifier: str) -> float:
         options: Json = {"classifier": classifier, "size": self.settings.size, "fidelity": 0}
         if classifier in FROM_PRETRAINED:
-            options |= {"extractor": MODELS[classifier], "judge_images": _judge_images(self.settings)}
+            options["extractor"] = models(self.settings.preset)[classifier]
+            options["judge_images"] = _judge_images(self.settings)
         return evaluate(images, test=self.test, cache=self._cache, **options).accuracy
 
     @property

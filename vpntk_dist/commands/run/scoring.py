@@ -21,7 +21,7 @@ from vpntk_dist.common.storage import Json, read_json, write_json
 from vpntk_dist.engine.compute import Compute
 from vpntk_dist.engine.weights import find_weights
 from vpntk_dist.evaluation.evidence import gather_evidence
-from vpntk_dist.evaluation.judges import PRETRAINED, Predictions, classifier_predictions
+from vpntk_dist.evaluation.judges import Predictions, classifier_predictions, unseen_model
 from vpntk_dist.evaluation.metrics import of_noisy_counts
 from vpntk_dist.evaluation.report import TEST_COUNTS_KIND
 from vpntk_dist.methods.classifier.model import Classifier
@@ -141,7 +141,8 @@ class Scoring:
         return [judge for judge in FROM_PRETRAINED if judge in asked and judge != self.judging.classifier]
 
     def _further_judge(self, judge: str) -> Json | None:
-        extractor = self.settings.judge_extractor or PRETRAINED
+        seen = [spec.name for spec in self.release.recipe.extractors]
+        extractor = self.settings.judge_extractor or unseen_model(seen)
         if not self.ranks.main(lambda: _is_available(extractor, judge)):
             return None
         most = self.judging.judge_images or FURTHER_IMAGES

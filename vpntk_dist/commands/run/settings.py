@@ -55,7 +55,10 @@ class RunSettings(PackOptions, EmbedOptions, FitOptions, SampleOptions, Evaluate
         choices=(*FROM_PRETRAINED, "none"),
     )
     judge_extractor: str | None = option(
-        "NAME", "the pretrained model of linear and finetune (default: ResNet-18)", default=None, may_be_path=True
+        "NAME",
+        "the pretrained model of linear and finetune (default: ResNet-18, or ResNet-50 if the release saw that)",
+        default=None,
+        may_be_path=True,
     )
     config: str | Path | None = option(
         "FILE.toml", "any of these settings, with a table for what one step alone gets; flags win", default=None

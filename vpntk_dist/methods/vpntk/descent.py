@@ -28,7 +28,7 @@ class Pace:
     #: The side of the starting images' layout. Coarser grids move less, since the start is right there already.
     layout: int = 32
     #: A grid of half the side moves this much, beside the next finer one.
-    damping: float = 0.57
+    damping: float = 0.8
     #: A grid finer than the layout rests for this part of the steps, for each time that it doubles the side.
     wait: float = 0.15
 

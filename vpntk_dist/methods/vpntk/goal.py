@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from vpntk_dist.common.tensors import Tensors
 from vpntk_dist.engine.denoise import cosine_basis, shrink_classes, spectral_groups
@@ -35,13 +37,15 @@ class Aim:
     """The terms of the loss. Saved with each model, so that its samples never change."""
 
     #: Of the distance between a block's class means and the released ones, by view.
-    weights: dict[str, float] = field(default_factory=lambda: {TEXTURES: 1, POSITIONS: 1, WAVELETS: 1.5, NTK: 1})
+    weights: dict[str, float] = field(default_factory=lambda: {TEXTURES: 6, POSITIONS: 1, WAVELETS: 1.5, NTK: 1})
     #: Of each image's cosine with its own target.
     target: float = 1.0
+    #: Of each image's cosine with its class's mean textures.
+    likeness: float = 1.0
     #: How far targets lie from their class's mean, beside real features.
     spread: float = 0.8
     #: Multiplies how each class differs from all. Another network sees only part of what the descent puts in.
-    guidance: float = 1.5
+    guidance: float = 1.3
     #: Draws each image towards its class's mean positions. It is multiplied by how aligned the real images are.
     pull: float = 8.0
     #: Of the total variation, in units of the image's contrast.
@@ -49,7 +53,7 @@ class Aim:
     #: The largest zoom and shift of what the extractor is shown, as parts of the side.
     jitter: float = 0.04
     #: The deviation of the grain that is added to it, in units of the image's contrast.
-    grain: float = 0.3
+    grain: float = 0.2
 
 
 class Goal(nn.Module):
@@ -57,7 +61,6 @@ class Goal(nn.Module):
 
     #: The site's part of each class.
     shares: Tensor
-    #: The norm of the mean layout: near 0 where things have no fixed places, and above 0.5 for faces.
     alignment: Tensor
     #: The symmetric root of the features' covariance within classes, in the directions that stand above the noise.
     root: Tensor
@@ -76,7 +79,7 @@ class Goal(nn.Module):
     def read(self, site: Release, whole: Release, examples: Tensors, feature_map: FeatureMap) -> None:
         """`examples` are the views' signals of some starting images, which show the directions that images vary in."""
         self.shares.copy_(site.counts() / sum(other.counts() for other in whole.sources))
-        self.alignment.copy_(Estimates(site).centre.norm())
+        self.alignment.fill_(alignment(site))
         self.root.copy_(_covariance_root(site))
         self.mean(WAVELETS).copy_(_filtered(site, WAVELETS))
         self.mean(POSITIONS).copy_(_filtered_maps(site, POSITIONS, examples[POSITIONS]))
@@ -106,6 +109,11 @@ class Goal(nn.Module):
         device = feature_map.compute.device
         weights = torch.full((len(labels),), 1 / _NTK_DRAWS, device=device)
         return feature_map.sums([spec], {spec.signal: rows.to(device)}, labels.to(device), weights)[NTK].cpu()
+
+
+def alignment(site: Release) -> float:
+    """The norm of the mean layout: near 0 where things have no fixed places, and above 0.5 for faces."""
+    return float(Estimates(site).centre.norm())
 
 
 def _directions(rows: Tensor) -> Tensor:
@@ -155,12 +163,14 @@ def _covariance_root(site: Release) -> Tensor:
 
 
 def site_maps(context: Context) -> list[FeatureMap]:
-    """The feature map of each site of a release. They share one extractor."""
+    """The feature map of each site of a release. They share the extractors."""
     shared = context.feature_map
     maps = []
     for site in context.release.sites:
         own = FeatureMap(shared.recipe, shared.classes, shared.compute)
         own.extractor = shared.extractor
+        if shared.second_layers:
+            own.second_extractor = shared.second_extractor
         own.adapt_all(site)
         maps.append(own)
     return maps or [shared]
@@ -198,6 +208,9 @@ class Loss(ImageObjective):
             if POSITIONS in sums:
                 agreement = torch.linalg.vecdot(sums[POSITIONS], goal.mean(POSITIONS))
                 own = own - goal.shares * self.aim.pull * goal.alignment * agreement
+            if TEXTURES in sums:
+                likeness = torch.linalg.vecdot(sums[TEXTURES], unit(goal.mean(TEXTURES)))
+                own = own - goal.shares * self.aim.likeness * likeness
             for view, weight in self.aim.weights.items():
                 residual = sums[view] - class_weights * goal.mean(view)
                 residuals.append(residual * (weight * goal.shares[:, None]).sqrt())
@@ -213,4 +226,7 @@ class Loss(ImageObjective):
         shared = self.shared
         moves = self.aim.jitter * (2 * torch.special.ndtr(jitter) - 1)
         seen = jittered(images, moves, self.aim.grain * grain, shared.extractor.side)
-        return shared.signals(seen, shared.layers) | shared.signals(images, [PIXELS, WAVELETS])
+        # On a CPU, the fused attention's backward pass takes longer on so few tokens than all the products do.
+        with sdpa_kernel(SDPBackend.MATH) if images.device.type == "cpu" else nullcontext():
+            deep = shared.signals(seen, [*shared.layers, TEXTURES])
+        return deep | shared.signals(images, [PIXELS, WAVELETS])

@@ -16,30 +16,30 @@ from vpntk_dist.engine.prompts import Context, Prompt, SampleBlock, Settings, re
 from vpntk_dist.generators.drawing import pick, scored_bank
 from vpntk_dist.methods.classifier.model import Classifier
 from vpntk_dist.methods.classifier.rounds import WAVELETS
-from vpntk_dist.methods.images.estimates import Estimates
 from vpntk_dist.methods.images.steered import Steered, Steering
 from vpntk_dist.methods.vpntk.descent import Descent, Pace
-from vpntk_dist.methods.vpntk.goal import Aim, Goal, Loss, site_maps
+from vpntk_dist.methods.vpntk.goal import Aim, Goal, Loss, alignment, site_maps
 from vpntk_dist.methods.vpntk.network import PromptNetwork
 from vpntk_dist.methods.vpntk.painting import JITTER_NOISE, Painting, enlarged
 from vpntk_dist.methods.vpntk.rounds import BANDS, FEATURES, LEAST_SIDE, MOST_SIDE, NTK, POSITIONS, TEXTURES
 from vpntk_dist.methods.vpntk.signals import Bands, BandShape
 from vpntk_dist.release.release import Release
 
-#: The descent sharpens a clean image more easily than it cleans a noisy one, so the starts are calmer than usual.
-STARTS = Steering(temperature=0.75, rest=0.5, reach=0)
+STARTS = Steering(temperature=1.0, rest=1.0, reach=0)
+#: As far as the images are aligned, the starts are calmer: the descent sharpens a face more easily than it finds one.
+ALIGNED_STARTS = {"temperature": 0.75, "rest": 0.5}
 AIM = Aim()
 PACE = Pace()
 #: What changes on the largest canvas, where a flaw shows more and most pixels are invented. Sides between lie between.
 FINE_AIM = {"pull": 80.0, "smoothness": 0.07, "jitter": 0.07, "grain": 0.56}
-FINE_PACE = {"steps": 0.8, "rate": 0.11}
+FINE_PACE = {"steps": 0.8, "rate": 0.11, "damping": 0.57}
 #: The same, as far as the images are aligned: then a start must keep the parts that the mean image has.
 FINE_STARTS = {"temperature": 0.5, "rest": 0.1, "diffusion": 0, "grain": 8.0, "warp": 0.0}
 #: The norm of the mean layout from which images count as wholly aligned.
 ALIGNED = 0.5
 _Constants = TypeVar("_Constants", Aim, Pace, Steering)
 #: How many starting images are looked at to read the release.
-EXAMPLES = 192
+EXAMPLES = 320
 #: How far an image's bands may exceed a real one's, as a logarithm.
 TOLERANCE = 0.15
 #: The images that descend together, where the extractor is fed at its least side.
@@ -83,8 +83,10 @@ class Pixels(Prompt):
         shape = _band_shape(release)
         side = shape.bands.spectrum.side
         fineness = _fineness(side)
-        alignment = min(1, float(Estimates(release.sources[0]).centre.norm()) / ALIGNED)
-        sampler = Steered.start(replace(context, generator=None), _towards(STARTS, FINE_STARTS, fineness * alignment))
+        aligned = min(1, alignment(release.sources[0]) / ALIGNED)
+        steering = _towards(STARTS, ALIGNED_STARTS, aligned)
+        steering = _towards(steering, FINE_STARTS, fineness * aligned)
+        sampler = Steered.start(replace(context, generator=None), steering)
         bank = _chosen_bank(context, side) if context.generator else None
         config = {
             "classes": len(release.classes),

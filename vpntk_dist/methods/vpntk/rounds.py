@@ -6,9 +6,9 @@ from itertools import zip_longest
 import torch
 
 from vpntk_dist.common.errors import UserError
-from vpntk_dist.engine.extractors import LAYER, POOLED, load_extractor
+from vpntk_dist.engine.extractors import LAYER, POOLED, SECOND, load_extractor
 from vpntk_dist.engine.views import one_sided
-from vpntk_dist.engine.weights import find_weights
+from vpntk_dist.engine.weights import SECOND_FLAG, find_weights
 from vpntk_dist.methods.classifier.rounds import WAVELETS, Part, Rounds, head_rounds
 from vpntk_dist.methods.images.rounds import appearance_rounds
 from vpntk_dist.privacy.calibration import SENSITIVITY
@@ -22,8 +22,8 @@ TEXTURES = "textures"
 POSITIONS = "positions"
 BANDS = "bands"
 
-SHARES = {FEATURES: 0.12, COVARIANCE: 0.12, NTK: 0.03, TEXTURES: 0.06, POSITIONS: 0.1, WAVELETS: 0.04, BANDS: 0.02}
-APPEARANCE_SHARE = 0.25
+SHARES = {FEATURES: 0.1, COVARIANCE: 0.1, NTK: 0.02, TEXTURES: 0.16, POSITIONS: 0.08, WAVELETS: 0.03, BANDS: 0.02}
+APPEARANCE_SHARE = 0.23
 CLASSIFIER_SHARE = 0.2
 #: For each of the two centres of the features, the textures and the wavelets.
 CENTRE_SHARE = 0.01
@@ -35,8 +35,10 @@ MOST_SIDE = 112
 PATCH = 14
 #: Which layers are read, as parts of the extractor's depth.
 TEXTURE_DEPTHS = (1 / 6, 1 / 3, 1 / 2)
+SECOND_DEPTHS = (1 / 4, 1 / 2, 3 / 4, 1)
 POSITION_DEPTHS = (1 / 3, 2 / 3, 1)
 TEXTURE_OPTIONS = {"width": 384, "least_variance": 1e-6}
+SECOND_OPTIONS = {"least_variance": 1e-6}
 NTK_WIDTH = 64
 #: The options of `Bands`. The floor is about the variance of rounding to 8 bits.
 BAND_EDGES = {"first": 2, "floor": 2e-6}
@@ -57,7 +59,7 @@ def _rounds(setup: Setup) -> list[Round]:
     ntk = ViewSpec(NTK, "ntk", SHARES[NTK], centred, options={"widths": [NTK_WIDTH]})
     classifier = head_rounds(setup, CLASSIFIER_SHARE, [Part(POOLED, _centres(FEATURES), COVARIANCE)])
     strands: tuple[Sequence[Round], ...] = (
-        [_first_round(setup.extractor, setup.size)],
+        [_first_round(setup.extractor, setup.second_extractor, setup.size)],
         [*features, [covariance, ntk], *classifier],
         _centred_mean(TEXTURES, TEXTURES),
         _centred_mean(WAVELETS, WAVELETS),
@@ -66,13 +68,17 @@ def _rounds(setup: Setup) -> list[Round]:
     return [[part for strand in round for part in strand] for round in zip_longest(*strands, fillvalue=())]
 
 
-def _first_round(extractor: str, size: int) -> Round:
+def _first_round(extractor: str, second: str | None, size: int) -> Round:
     """The signals, and the views that need no centre."""
-    last = _last_layer(extractor)
+    last = _last_layer(extractor, "--extractor")
+    textures = SignalSpec(TEXTURES, TEXTURES, _layers(TEXTURE_DEPTHS, last), TEXTURE_OPTIONS)
+    if second:
+        layers = _layers(SECOND_DEPTHS, _last_layer(second, SECOND_FLAG))
+        textures = SignalSpec(TEXTURES, "responses", tuple(SECOND + layer for layer in layers), SECOND_OPTIONS)
     side = min(size, MOST_SIDE)
     return [
         SignalSpec(WAVELETS, WAVELETS),
-        SignalSpec(TEXTURES, TEXTURES, _layers(TEXTURE_DEPTHS, last), TEXTURE_OPTIONS),
+        textures,
         SignalSpec(POSITIONS, POSITIONS, _layers(POSITION_DEPTHS, last), {"grid": max(side, LEAST_SIDE) // PATCH}),
         SignalSpec(BANDS, BANDS, options={"bands": {"side": side, **BAND_EDGES}, **PHOTOGRAPH}),
         ViewSpec(POSITIONS, "mean", SHARES[POSITIONS], POSITIONS),
@@ -100,14 +106,14 @@ def _layers(depths: tuple[float, ...], last: int) -> tuple[str, ...]:
     return tuple(f"{LAYER}{number}" for number in sorted({round(depth * last) for depth in depths}))
 
 
-def _last_layer(name: str) -> int:
-    extractor = load_extractor(find_weights(name), LEAST_SIDE, torch.device("cpu"), torch.float32)
+def _last_layer(name: str, flag: str) -> int:
+    extractor = load_extractor(find_weights(name, flag=flag), LEAST_SIDE, torch.device("cpu"), torch.float32)
     try:
         return extractor.last_layer()
     except (AttributeError, RuntimeError, TypeError) as error:
         raise UserError(
             f"--preset vpntk reads an extractor's layers, and {name} does not give them ({error!r}). "
-            "Choose another --extractor."
+            f"Choose another {flag}."
         ) from None
 
 
@@ -118,4 +124,5 @@ VPNTK = Preset(
     least_side=LEAST_SIDE,
     most_side=MOST_SIDE,
     most_classes=MOST_CLASSES,
+    second_extractor="timm/resnet18.a1_in1k",
 )

@@ -44,6 +44,24 @@ class Textures(Signal):
         return unit(torch.cat(statistics, 1) @ self.projection)
 
 
+class Responses(Signal):
+    """Textures for a convolutional network: how strongly each channel responds over the image, and how unevenly.
+
+    The last layer has too few places for a deviation. `least_variance` is as in `Textures`.
+    """
+
+    costly = True
+
+    def forward(self, *layers: Tensor) -> Tensor:
+        *earlier, last = (layer.float().flatten(2) for layer in layers)
+        statistics = []
+        for responses in earlier:
+            means = responses.mean(2, keepdim=True)
+            deviations = ((responses - means).square().mean(2) + self.spec.options["least_variance"]).sqrt()
+            statistics.append(unit(torch.cat([means[:, :, 0], deviations], 1)))
+        return unit(torch.cat([*statistics, unit(last.mean(2))], 1))
+
+
 class Positions(Signal):
     """What sets each place apart from the rest of the image, in some layers: [n, channels, grid, grid]."""
 
