@@ -86,7 +86,7 @@ def utility(settings: BenchSettings) -> Json:
     for repeat, adjacency, epsilon, one in product(range(settings.repeats), settings.adjacency, settings.epsilon, sets):
         one.score_real()
         one.score_release(epsilon, adjacency, repeat)
-        write_table(folder / "table.md", title, read_rows(folder, absent))
+        write_table(folder / "table.md", title, read_rows(folder, absent), models(settings.preset))
     return {"rows": read_rows(folder, absent), "absent": absent, "table": str(folder / "table.md")}
 
 

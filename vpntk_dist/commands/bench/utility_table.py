@@ -23,7 +23,7 @@ _COLUMNS = {
 }
 _NOTE = (
     "Accuracy in percent on real test images, at δ = 1e-5: the mean ± deviation, with the number of runs in brackets. "
-    "`linear` is on ResNet-50, and `finetune` is of ResNet-18. "
+    "`linear` is on {linear}, and `finetune` is of {finetune}. "
     "Recall is the share of real images that lie near synthetic ones. Seconds are those of embed, fit and sample."
 )
 
@@ -42,14 +42,15 @@ def read_rows(folder: Path, absent: Sequence[str]) -> list[Json]:
     return [rows[place] for place in sorted(rows)]
 
 
-def write_table(path: Path, title: str, rows: Sequence[Json]) -> None:
+def write_table(path: Path, title: str, rows: Sequence[Json], models: dict[str, str]) -> None:
     shown = [name for name in _COLUMNS if any(name in row for row in rows)]
     lines = [
         {"data": row["set"], "ε": _guarantee(row), "adjacency": row.get("adjacency") or ""}
         | {_COLUMNS[name][0]: _cell(row.get(name, []), *_COLUMNS[name][1:]) for name in shown}
         for row in rows
     ]
-    write_bytes(path, f"# {title}\n\n{_NOTE}\n\n{tabulate(lines, 'keys', 'github', disable_numparse=True)}\n".encode())
+    table = tabulate(lines, "keys", "github", disable_numparse=True)
+    write_bytes(path, f"# {title}\n\n{_NOTE.format_map(models)}\n\n{table}\n".encode())
 
 
 def _guarantee(row: Json) -> str:
