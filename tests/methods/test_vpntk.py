@@ -92,6 +92,16 @@ def test_samples_show_their_class_and_outlive_todays_constants(model, extractor,
     assert torch.equal(drawn(model, tmp_path / "after", extractor)[0], images)
 
 
+def test_a_release_with_one_extractor_stores_the_constants_of_its_textures(shards, extractor, tmp_path, monkeypatch):
+    embed(shards, tmp_path / "release", epsilon=1000, size=8, preset="vpntk", extractor=extractor)
+    fit(tmp_path / "release", tmp_path / "before", extractor=extractor)
+    for name in rounds.TEXTURE_OPTIONS:
+        monkeypatch.setitem(rounds.TEXTURE_OPTIONS, name, None)
+    fit(tmp_path / "release", tmp_path / "after", extractor=extractor)
+    before, after = (Model.load(tmp_path / name).prompt.state_dict() for name in ("before", "after"))
+    assert all(torch.equal(before[name], after[name]) for name in before)
+
+
 def test_a_stored_release_is_read_by_its_own_constants(model, release_of, extractor, tmp_path, monkeypatch):
     for constants in (rounds.BAND_EDGES, rounds.PHOTOGRAPH, rounds.SECOND_OPTIONS, rounds.SHARES):
         for name in constants:
