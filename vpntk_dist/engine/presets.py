@@ -54,8 +54,8 @@ def resolve(
     if len({view.name for view in views}) < len(views):
         raise UserError(f"Two views of --preset {name} have one name. Give each its own.")
     second_spec = _spec(find_weights(second, flag=SECOND_FLAG), side) if second else None
-    recipe = Recipe(name, setup.size, seed, tuple(views), spec, signals, setup.channels)
-    return replace(recipe, second_extractor=second_spec), weights
+    recipe = Recipe(name, setup.size, seed, tuple(views), spec, signals, setup.channels, second_extractor=second_spec)
+    return recipe, weights
 
 
 def second_extractor(name: str, preset: Preset, extractor: str | None, given: str | None) -> str | None:

@@ -134,3 +134,9 @@ class Preset:
     most_side: int | None = None
     #: The default for a preset that can read two. It goes with the preset's own extractor only.
     second_extractor: str | None = None
+
+    @property
+    def extractors(self) -> dict[str, str]:
+        """The names of those that it reads by default, under the options that replace them."""
+        own = {"extractor": self.extractor, "second_extractor": self.second_extractor}
+        return {option: name for option, name in own.items() if name}

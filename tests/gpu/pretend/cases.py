@@ -58,8 +58,7 @@ def through_all_steps(preset, extractor, folder, card):
         mock.patch.object(reader, "CPU_LIMITS", reader.CPU_LIMITS._replace(cached_rows=8)),  # The interpreter is slow.
         on_made_up_images(),
     ):
-        common = {"extractor": load_preset(preset).extractor and extractor, "backend": "triton", "batch_size": 6}
-        common["second_extractor"] = load_preset(preset).second_extractor and extractor
+        common = dict.fromkeys(load_preset(preset).extractors, extractor) | {"backend": "triton", "batch_size": 6}
         made = embed(shards, folder / "release", epsilon=100, preset=preset, size=8, workers=0, **common)
         # A step that would be recorded is watched a second time, once it has put its constants on the device.
         count = 1 + load_prompt(load_preset(preset).prompt).recordable
@@ -67,7 +66,7 @@ def through_all_steps(preset, extractor, folder, card):
         effort = least_effort(fitted["prompt"])
         drawn = sample(folder / "model", folder / "synthetic", count=6, effort=effort, backend="triton")
         if "teacher_recall" in Release.load(folder / "release").describe():
-            predict(folder / "release", shards, out=folder / "labels.csv", extractor=common["extractor"])
+            predict(folder / "release", shards, out=folder / "labels.csv", extractor=common.get("extractor"))
     step = steps[-1] if steps else None
     return {"unreadable": made["private"]["unreadable"], "loss": fitted["loss"], "count": drawn["count"], "step": step}
 

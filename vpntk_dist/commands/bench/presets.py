@@ -107,8 +107,7 @@ def _seconds(
 
 def stand_ins(preset: Preset, quick: bool, folder: Path) -> dict[str, str]:
     """The options that put random weights in place of a preset's extractors."""
-    own = {"extractor": preset.extractor, "second_extractor": preset.second_extractor}
-    return {option: _stand_in(name, quick, folder) for option, name in own.items() if name}
+    return {option: _stand_in(name, quick, folder) for option, name in preset.extractors.items()}
 
 
 def _stand_in(name: str, quick: bool, folder: Path) -> str:

@@ -54,12 +54,11 @@ _JUDGES = (*FROM_SCRATCH, *FROM_PRETRAINED)
 
 def models(preset: str) -> dict[str, str]:
     """The pretrained model that each measure needs."""
-    own = load_preset(preset)
     return {
         "dinov2": fidelity.EXTRACTOR,
         "recall": fidelity.EXTRACTOR,
         "linear": OTHER_PRETRAINED,
-        "finetune": unseen_model([own.extractor, own.second_extractor]),
+        "finetune": unseen_model(load_preset(preset).extractors.values()),
     }
 
 

@@ -117,9 +117,8 @@ def _shared_memory(device: torch.device) -> str:
 
 
 def _downloaded() -> list[str]:
-    presets = map(load_preset, PRESETS.names())
-    names = {name for preset in presets for name in (preset.extractor, preset.second_extractor)}
-    return sorted(name for name in names if name and is_downloaded(name))
+    names = {name for preset in PRESETS.names() for name in load_preset(preset).extractors.values()}
+    return sorted(filter(is_downloaded, names))
 
 
 def _extractor(name: str, compute: Compute) -> str:
@@ -138,8 +137,7 @@ def _preset(preset: str, extractor: str, compute: Compute, folder: Path) -> str:
     write_shards(zip(pixels.astype(np.uint8), labels.tolist(), strict=True), shards, _CLASSES)
     backend = "triton" if uses_triton(compute.backend, compute.device) else "torch"  # "auto" would take time to tune.
     common: dict[str, Any] = {"backend": backend, "precision": compute.precision, "batch_size": _IMAGES}
-    common["extractor"] = load_preset(preset).extractor and extractor
-    common["second_extractor"] = load_preset(preset).second_extractor and extractor
+    common |= dict.fromkeys(load_preset(preset).extractors, extractor)
     made = embed(shards, release, epsilon=100, preset=preset, size=_SIZE, workers=0, **common)
     if made.private["unreadable"]:
         raise ArithmeticError("some images gave features that are not finite")

@@ -112,7 +112,7 @@ class Goal(nn.Module):
 
 
 def alignment(site: Release) -> float:
-    """The norm of the mean layout: near 0 where things have no fixed places, and above 0.5 for faces."""
+    """The norm of the mean layout: near 0 where things have no fixed places, and 0.4 to 0.6 for faces and X-rays."""
     return float(Estimates(site).centre.norm())
 
 
