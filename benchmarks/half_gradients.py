@@ -15,11 +15,11 @@ from torch import Tensor
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.engine import extractors
 from vpntk_dist.engine.compute import Compute
-from vpntk_dist.engine.ddp_engine import DdpEngine
 from vpntk_dist.engine.feature_map import open_feature_map
-from vpntk_dist.engine.presets import load_preset
+from vpntk_dist.engine.fitting.ddp_engine import DdpEngine
+from vpntk_dist.engine.fitting.training import Trainer
 from vpntk_dist.engine.prompts import Context, load_prompt, start_prompt
-from vpntk_dist.engine.training import Trainer
+from vpntk_dist.engine.releasing.presets import load_preset
 from vpntk_dist.release.release import Release
 
 IMAGES = 12

@@ -10,12 +10,12 @@ from pathlib import Path
 import torch
 
 from vpntk_dist.common.ranks import Ranks, leave
-from vpntk_dist.engine.ddp_engine import DdpEngine
-from vpntk_dist.engine.deepspeed_engine import DeepSpeedEngine
 from vpntk_dist.engine.feature_map import Compute, open_feature_map
-from vpntk_dist.engine.presets import load_preset
+from vpntk_dist.engine.fitting.ddp_engine import DdpEngine
+from vpntk_dist.engine.fitting.deepspeed_engine import DeepSpeedEngine
+from vpntk_dist.engine.fitting.training import Trainer
 from vpntk_dist.engine.prompts import Context, load_prompt, start_prompt
-from vpntk_dist.engine.training import Trainer
+from vpntk_dist.engine.releasing.presets import load_preset
 from vpntk_dist.release.release import Release
 
 

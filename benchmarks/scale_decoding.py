@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from vpntk_dist.engine import decoding
+from vpntk_dist.engine.releasing import decoding
 from vpntk_shards import open_shards, write_shards
 
 ROWS = 256

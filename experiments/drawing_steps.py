@@ -11,7 +11,7 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from vpntk_dist.engine.model import Model
+from vpntk_dist.engine.fitting.model import Model
 from vpntk_dist.methods.images import fields
 from vpntk_dist.methods.images.steered import Steered
 

@@ -10,9 +10,9 @@ from vpntk_dist.common import registry
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.tensors import read_tensors
 from vpntk_dist.engine.feature_map import Compute, FeatureMap
-from vpntk_dist.engine.presets import make_recipe
-from vpntk_dist.engine.reader import Reader
-from vpntk_dist.engine.rounds import exact_rounds, rehearse
+from vpntk_dist.engine.releasing.presets import make_recipe
+from vpntk_dist.engine.releasing.reader import Reader
+from vpntk_dist.engine.releasing.rounds import exact_rounds, rehearse
 from vpntk_dist.privacy.calibration import Guarantee
 from vpntk_shards import open_shards, write_shards
 

@@ -9,11 +9,8 @@ import pkgutil
 from typing import TYPE_CHECKING, Any
 
 from vpntk_dist import methods as methods
-from vpntk_dist import moved
 from vpntk_dist.commands import COMMANDS
 from vpntk_dist.common.errors import UserError as UserError
-
-moved.install()
 
 if TYPE_CHECKING:
     from vpntk_dist.commands.bench.bench import bench as bench

@@ -13,8 +13,8 @@ from PIL import Image
 
 from support import CLASSES, charges, pictures
 from vpntk_dist.common import locks
-from vpntk_dist.engine import sampling
-from vpntk_dist.engine.features_file import FeatureSet
+from vpntk_dist.engine.drawing import sampling
+from vpntk_dist.engine.drawing.features_file import FeatureSet
 from vpntk_dist.engine.views import unit
 from vpntk_dist.evaluation.image_sets import feature_rows
 from vpntk_dist.release.release import Release
@@ -86,8 +86,8 @@ def test_one_run_at_a_time_and_never_beside_another_release(vpntk, scans, tmp_pa
 
 @pytest.mark.parametrize("command", ["run", "sweep"])
 def test_nothing_public_depends_on_a_private_path(command, vpntk, tmp_path, monkeypatch):
-    monkeypatch.setattr("vpntk_dist.engine.job.add_noise", lambda sums, std: sums)
-    monkeypatch.setattr("vpntk_dist.engine.job.secrets.token_hex", lambda size: "0" * 2 * size)
+    monkeypatch.setattr("vpntk_dist.engine.releasing.job.add_noise", lambda sums, std: sums)
+    monkeypatch.setattr("vpntk_dist.engine.releasing.job.secrets.token_hex", lambda size: "0" * 2 * size)
     grid = tmp_path / "grid.toml"
     grid.write_text(
         '[grid]\nepsilon = 1\npreset = "dp-merf"\nsize = 4\nsteps = 1\ncount = 9\nfidelity = 0\n'

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from support import CLASSES, charges, make_shards, pictures
-from vpntk_dist.engine import job, rounds
+from vpntk_dist.engine.releasing import job, rounds
 from vpntk_dist.privacy import ledger_search, register
 from vpntk_shards import pack, write_folders
 

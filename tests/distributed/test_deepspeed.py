@@ -6,10 +6,10 @@ import pytest
 from distributed.workers import fits, killed, on_ranks
 from support import weights_of
 from vpntk_dist import UserError, fit
-from vpntk_dist.engine import deepspeed_engine
+from vpntk_dist.engine.fitting import deepspeed_engine
 
 LAUNCH = Path(__file__).parents[2] / "launch"
-STEP = "vpntk_dist.engine.training:Trainer.step"
+STEP = "vpntk_dist.engine.fitting.training:Trainer.step"
 
 
 def zero(name):

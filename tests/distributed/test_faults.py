@@ -5,12 +5,12 @@ from safetensors.torch import load_file
 from distributed.workers import command, finish, killed, on_ranks, start
 from support import SMALL, charges, exact_sums, flat, make_shards, weights_of
 from vpntk_dist import embed, fit
-from vpntk_dist.engine.reader import Reader
+from vpntk_dist.engine.releasing.reader import Reader
 from vpntk_dist.release.release import Release
 
-DECODE = "vpntk_dist.engine.decoding._decode"
-JOB = "vpntk_dist.engine.job"
-SUM_ROUND = "vpntk_dist.engine.rounds.sum_round"
+DECODE = "vpntk_dist.engine.releasing.decoding._decode"
+JOB = "vpntk_dist.engine.releasing.job"
+SUM_ROUND = "vpntk_dist.engine.releasing.rounds.sum_round"
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_runs_at_once_on_one_ledger(outputs, more, made, shards, tmp_path):
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_killed_fit_goes_on_with_other_ranks(rank, release_of, tmp_path):
     release, options = release_of("painter"), {"steps": 6, "checkpoint_every": 2, "batch_size": 24, "lr": 1e-3}
-    place = "vpntk_dist.engine.training:Trainer.step"
+    place = "vpntk_dist.engine.fitting.training:Trainer.step"
     assert all(on_ranks(2, killed, rank, place, 4, fit, release, tmp_path / "model", **options))
     # It would be killed again if it took more than the four steps that are left.
     assert on_ranks(3, killed, rank, place, 5, fit, release, tmp_path / "model", **options) == [0, 0, 0]

@@ -13,7 +13,7 @@ from support import exact_sums
 from vpntk_dist.commands.cli import main
 from vpntk_dist.common.ranks import Ranks, leave
 from vpntk_dist.common.tensors import write_tensors
-from vpntk_dist.engine import private_pass
+from vpntk_dist.engine.releasing import private_pass
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["vpntk_dist.commands.run.run", "timm", "webdataset", "torch._dynamo"])

@@ -7,7 +7,7 @@ import torch
 
 from vpntk_dist import sample
 from vpntk_dist.common.registry import PROMPTS
-from vpntk_dist.engine import sampling
+from vpntk_dist.engine.drawing import sampling
 from vpntk_dist.engine.prompts import Prompt, Settings
 
 BLOCK, SHARD = 6, 16

@@ -1,7 +1,7 @@
 import torch
 
 from vpntk_dist.common import seeds
-from vpntk_dist.engine.denoise import clean_covariance, shrink_classes, shrink_maps
+from vpntk_dist.engine.fitting.denoise import clean_covariance, shrink_classes, shrink_maps
 from vpntk_kernels import unpack_outer
 
 EVEN = torch.full((4,), 0.25, dtype=torch.float64)

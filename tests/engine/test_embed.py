@@ -13,7 +13,7 @@ from vpntk_dist import ShardError, UserError, embed, pack
 from vpntk_dist.commands.checks import neighbours
 from vpntk_dist.common import monitor
 from vpntk_dist.common.tensors import read_tensors
-from vpntk_dist.engine import decoding
+from vpntk_dist.engine.releasing import decoding
 from vpntk_dist.release.release import Release
 from vpntk_shards import atomic
 

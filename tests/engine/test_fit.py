@@ -9,9 +9,9 @@ import torch
 
 from support import PRESETS, SMALL, exact_sums, make_shards, weights_of
 from vpntk_dist import UserError, embed, evaluate, fit, sample
-from vpntk_dist.engine.presets import load_preset
+from vpntk_dist.engine.fitting.training import Trainer
 from vpntk_dist.engine.prompts import load_prompt
-from vpntk_dist.engine.training import Trainer
+from vpntk_dist.engine.releasing.presets import load_preset
 from vpntk_dist.evaluation.image_sets import pixel_rows
 from vpntk_dist.generators import DifferentiableGenerator
 from vpntk_dist.release.release import Release

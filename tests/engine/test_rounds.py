@@ -13,7 +13,7 @@ from torch import nn
 from distributed.workers import killed, on_ranks
 from support import charges, exact_sums, flat, make_shards, with_presets
 from vpntk_dist import UserError, audit, embed, fit, inspect, sample
-from vpntk_dist.engine import job, presets
+from vpntk_dist.engine.releasing import job, presets
 from vpntk_dist.engine.views import View
 from vpntk_dist.privacy.noise import add_noise
 from vpntk_dist.release.recipe import Preset, ViewSpec
@@ -92,7 +92,7 @@ def test_a_fault_in_a_late_round_is_found_before_the_charge(shards, tmp_path, mo
 
 
 def test_a_killed_run_goes_on_at_its_round_and_keeps_its_noise(added, shards, tmp_path, monkeypatch):
-    options, place = {"epsilon": 1, "preset": "three-rounds"}, "vpntk_dist.engine.rounds.sum_round"
+    options, place = {"epsilon": 1, "preset": "three-rounds"}, "vpntk_dist.engine.releasing.rounds.sum_round"
     assert on_ranks(1, killed, 0, place, 3, with_presets, added, embed, shards, tmp_path / "out", **options) == [-9]
     saved = job.read_tensors(next(shards.glob(".partial-*/*-1.safetensors")))
     drawn = []
@@ -104,7 +104,7 @@ def test_a_killed_run_goes_on_at_its_round_and_keeps_its_noise(added, shards, tm
 
 
 def test_a_round_that_was_saved_and_lost_is_paid_for_again(added, shards, tmp_path):
-    options, place = {"epsilon": 1, "preset": "three-rounds"}, "vpntk_dist.engine.rounds.sum_round"
+    options, place = {"epsilon": 1, "preset": "three-rounds"}, "vpntk_dist.engine.releasing.rounds.sum_round"
     on_ranks(1, killed, 0, place, 3, with_presets, added, embed, shards, tmp_path / "out", **options)
     next(shards.glob(".partial-*/*-1.safetensors")).unlink()
     assert embed(shards, tmp_path / "out", **options).releases == 2

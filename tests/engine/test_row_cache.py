@@ -10,8 +10,8 @@ import torch
 from support import SMALL, charges, exact_sums, flat, make_reader, make_shards, sum_all_rounds
 from vpntk_dist import embed
 from vpntk_dist.common.ranks import Ranks
-from vpntk_dist.engine import decoding, keeper, private_pass, rounds, row_cache, scratch
 from vpntk_dist.engine.feature_map import FeatureMap
+from vpntk_dist.engine.releasing import decoding, keeper, private_pass, rounds, row_cache, scratch
 from vpntk_dist.release.release import Release
 
 Usage = namedtuple("Usage", "free")

@@ -11,7 +11,7 @@ from distributed.workers import killed, on_ranks
 from engine.descending import BLOCK, SHARD, Descending, sample_on_rank
 from vpntk_dist import UserError, fit, sample
 from vpntk_dist.common.registry import PROMPTS
-from vpntk_dist.engine import sampling
+from vpntk_dist.engine.drawing import sampling
 from vpntk_shards import open_shards
 
 COUNT, BLOCKS = 50, 9

@@ -6,9 +6,9 @@ from PIL import Image
 
 from support import CLASSES, pictures
 from vpntk_dist import fit
+from vpntk_dist.classifier.model import Classifier
 from vpntk_dist.common.tensors import read_tensors
 from vpntk_dist.generators import nearness, select_bank
-from vpntk_dist.methods.classifier.model import Classifier
 from vpntk_dist.release.release import Release
 
 

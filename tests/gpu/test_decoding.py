@@ -9,8 +9,8 @@ import torch
 
 from support import SMALL, charges, make_shards
 from vpntk_dist import ShardError, UserError, embed
-from vpntk_dist.engine import decoding
-from vpntk_dist.engine.decoding import decode_blocks, default_workers
+from vpntk_dist.engine.releasing import decoding
+from vpntk_dist.engine.releasing.decoding import decode_blocks, default_workers
 from vpntk_shards import open_shards
 
 #: A mount namespace of the test's own, with Docker's default size of /dev/shm.

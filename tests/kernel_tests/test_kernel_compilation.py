@@ -12,9 +12,9 @@ import vpntk_kernels
 from vpntk_dist.common import registry
 from vpntk_dist.engine.compute import Compute
 from vpntk_dist.engine.feature_map import FeatureMap
-from vpntk_dist.engine.presets import load_preset, make_recipe
 from vpntk_dist.engine.prompts import load_prompt
-from vpntk_dist.engine.rounds import rehearse
+from vpntk_dist.engine.releasing.presets import load_preset, make_recipe
+from vpntk_dist.engine.releasing.rounds import rehearse
 from vpntk_dist.engine.weights import save_random_extractor
 from vpntk_dist.privacy.calibration import Guarantee
 from vpntk_kernels.dispatch import watching

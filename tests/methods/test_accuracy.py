@@ -10,7 +10,7 @@ from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression
 
 from vpntk_dist import embed, fit, sample
-from vpntk_dist.methods.classifier.model import Classifier
+from vpntk_dist.classifier.model import Classifier
 from vpntk_dist.privacy.register import public_data
 from vpntk_dist.release.release import Release
 from vpntk_shards import decode_square, open_shards, write_shards

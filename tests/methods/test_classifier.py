@@ -7,14 +7,14 @@ import torch.nn.functional as F
 
 from support import make_shards
 from vpntk_dist import embed
+from vpntk_dist.classifier.forecast import try_classifier
+from vpntk_dist.classifier.model import Classifier
+from vpntk_dist.classifier.recall import class_recall
+from vpntk_dist.classifier.rounds import CONFUSION, WAVELETS, classifier_rounds
+from vpntk_dist.classifier.scattering import Scattering
 from vpntk_dist.engine.compute import Compute
 from vpntk_dist.engine.feature_map import FeatureMap
-from vpntk_dist.engine.presets import resolve
-from vpntk_dist.methods.classifier.forecast import try_classifier
-from vpntk_dist.methods.classifier.model import Classifier
-from vpntk_dist.methods.classifier.recall import class_recall
-from vpntk_dist.methods.classifier.rounds import CONFUSION, WAVELETS, classifier_rounds
-from vpntk_dist.methods.classifier.scattering import Scattering
+from vpntk_dist.engine.releasing.presets import resolve
 from vpntk_dist.privacy.calibration import Guarantee
 from vpntk_dist.release.recipe import Preset
 from vpntk_dist.release.release import Release

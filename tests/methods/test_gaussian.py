@@ -1,7 +1,7 @@
 import torch
 
 from vpntk_dist import fit
-from vpntk_dist.engine.model import Model
+from vpntk_dist.engine.fitting.model import Model
 from vpntk_dist.release.release import Release
 
 

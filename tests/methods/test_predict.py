@@ -15,8 +15,8 @@ from distributed.scoring import predict_and_evaluate
 from distributed.workers import on_ranks
 from support import CLASSES, pictures
 from vpntk_dist import ShardError, UserError, embed, export, inspect, predict
+from vpntk_dist.classifier.model import Classifier
 from vpntk_dist.commands.predict import as_text
-from vpntk_dist.methods.classifier.model import Classifier
 from vpntk_dist.release.release import Release
 
 

@@ -8,7 +8,7 @@ import torch
 
 from vpntk_dist import embed, fit
 from vpntk_dist.engine.feature_map import Compute, open_feature_map, signal_names
-from vpntk_dist.engine.model import Model
+from vpntk_dist.engine.fitting.model import Model
 from vpntk_dist.methods.images import steered
 from vpntk_dist.methods.images.canvas import Canvas
 from vpntk_dist.methods.images.estimates import Estimates

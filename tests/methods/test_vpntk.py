@@ -13,11 +13,11 @@ from vpntk_dist import embed, evaluate, fit, merge, plan, predict, sample
 from vpntk_dist.common import local_names
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.ranks import Ranks
+from vpntk_dist.engine.drawing.sampling import Sampler
 from vpntk_dist.engine.feature_map import Compute, open_feature_map
-from vpntk_dist.engine.model import Model
-from vpntk_dist.engine.presets import load_preset, second_extractor
+from vpntk_dist.engine.fitting.model import Model
 from vpntk_dist.engine.prompts import Context
-from vpntk_dist.engine.sampling import Sampler
+from vpntk_dist.engine.releasing.presets import load_preset, second_extractor
 from vpntk_dist.engine.weights import save_random_extractor
 from vpntk_dist.evaluation.judges import unseen_model
 from vpntk_dist.methods.vpntk import pixels, rounds

@@ -3,7 +3,7 @@
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from vpntk_dist.methods.classifier.scattering import Scattering
+from vpntk_dist.classifier.scattering import Scattering
 
 FLAT = 0.7 + 0.004 * torch.rand(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
 

@@ -15,17 +15,17 @@ ROOT = Path(__file__).parents[2]
 #: The test, the file, its text, and what breaks it.
 FAULTS = [
     ("rule_1 and torch-painter", "engine/views.py", "return mean_sums(self.", "return 1.001 * mean_sums(self."),
-    ("rule_2_each", "engine/reader.py", 'len(block["labels"]), size', 'len(block["labels"]) - 1, size'),
-    ("rule_2_a_block", "engine/private_pass.py", "if not (tally.visits == 1).all() or ", "if "),
-    ("rule_2_a_person and pearl", "engine/private_pass.py", 'if unit == "image":', "if True:"),
+    ("rule_2_each", "engine/releasing/reader.py", 'len(block["labels"]), size', 'len(block["labels"]) - 1, size'),
+    ("rule_2_a_block", "engine/releasing/private_pass.py", "if not (tally.visits == 1).all() or ", "if "),
+    ("rule_2_a_person and pearl", "engine/releasing/private_pass.py", 'if unit == "image":', "if True:"),
     ("rule_3_no", "engine/extractors.py", "- self.mean) / self.std", "- images.mean()) / self.std"),
-    ("rule_3_an", "engine/reader.py", 'checks.append(rows["sides"] > 0)', "pass"),
-    ("rule_4", "engine/job.py", "add_noise(t.numpy(),", "add_noise(add_noise(t.numpy(), 1),"),
+    ("rule_3_an", "engine/releasing/reader.py", 'checks.append(rows["sides"] > 0)', "pass"),
+    ("rule_4", "engine/releasing/job.py", "add_noise(t.numpy(),", "add_noise(add_noise(t.numpy(), 1),"),
     ("rule_5_two", "privacy/noise.py", "secrets.randbits(256)", "0"),
     ("rule_5_no", "privacy/noise.py", "np.round(noisy / step) * step", "noisy"),
     ("rule_6_only", "commands/embed.py", "options.seed, **facts", "shards.manifest.count, **facts"),
     ("rule_6_class", "privacy/custody.py", "classes_declared or options.classes_are_public", "classes"),
-    ("rule_7", "engine/job.py", "self.ledger.draw(self.charge, round, self.guarantee)", "pass"),
+    ("rule_7", "engine/releasing/job.py", "self.ledger.draw(self.charge, round, self.guarantee)", "pass"),
     ("rule_8", "privacy/custody.py", "guarantee.delta >= 1 / units", "False"),
 ]
 #: The same for what guards stored releases and accuracy.

@@ -7,9 +7,10 @@ import torch
 from vpntk_dist import audit
 from vpntk_dist.commands.checks import neighbours
 from vpntk_dist.commands.checks.audit import epsilon_lower_bound
-from vpntk_dist.engine import job, presets, views
+from vpntk_dist.engine import views
 from vpntk_dist.engine.feature_map import FeatureMap
-from vpntk_dist.engine.reader import Reader
+from vpntk_dist.engine.releasing import job, presets
+from vpntk_dist.engine.releasing.reader import Reader
 from vpntk_dist.privacy.calibration import Guarantee
 from vpntk_dist.privacy.noise import add_noise
 from vpntk_dist.release.recipe import Preset, ViewSpec

@@ -9,7 +9,7 @@ import torch
 
 from support import CLASSES, charges, flat, make_reader, make_shards, pictures, sum_all_rounds
 from vpntk_dist import UserError, audit, embed, merge
-from vpntk_dist.engine import job
+from vpntk_dist.engine.releasing import job
 from vpntk_dist.evaluation.evidence import evidence_html, gather_evidence
 from vpntk_dist.evaluation.membership import contributions, draw_candidates, true_positive_rate
 from vpntk_shards import open_shards, pack, write_folders, write_shards

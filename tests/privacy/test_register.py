@@ -12,7 +12,7 @@ import pytest
 
 from support import CLASSES, charges, pictures
 from vpntk_dist import UserError, embed, fit, inspect, merge
-from vpntk_dist.engine import job
+from vpntk_dist.engine.releasing import job
 from vpntk_dist.privacy import counts, register
 from vpntk_dist.privacy.calibration import Guarantee
 from vpntk_dist.privacy.ledger import Ledger

@@ -12,7 +12,7 @@ from support import CLASSES, PRESETS, SMALL, charges, exact_sums, flat, make_rea
 from vpntk_dist import UserError, embed, fit, pack, sample
 from vpntk_dist.commands.checks import neighbours
 from vpntk_dist.common.ranks import Ranks
-from vpntk_dist.engine import job, private_pass
+from vpntk_dist.engine.releasing import job, private_pass
 from vpntk_dist.privacy.noise import add_noise
 from vpntk_dist.release.release import Release
 from vpntk_shards import write_folders, write_shards

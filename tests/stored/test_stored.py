@@ -16,8 +16,8 @@ from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.storage import digest
 from vpntk_dist.common.tensors import read_tensors
 from vpntk_dist.engine.feature_map import Compute, open_feature_map
-from vpntk_dist.engine.model import Model
-from vpntk_dist.engine.reader import Reader
+from vpntk_dist.engine.fitting.model import Model
+from vpntk_dist.engine.releasing.reader import Reader
 from vpntk_dist.evaluation import cnn
 from vpntk_dist.release.release import Release
 from vpntk_shards import open_shards

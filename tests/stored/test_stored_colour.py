@@ -15,12 +15,12 @@ import torch
 
 from support import charges
 from vpntk_dist import embed, fit, merge, sample
+from vpntk_dist.classifier.model import Classifier
 from vpntk_dist.common import seeds
 from vpntk_dist.common.tensors import read_tensors
 from vpntk_dist.engine.compute import Compute
 from vpntk_dist.engine.feature_map import open_feature_map, signal_names
-from vpntk_dist.engine.presets import make_recipe
-from vpntk_dist.methods.classifier.model import Classifier
+from vpntk_dist.engine.releasing.presets import make_recipe
 from vpntk_dist.methods.images import rounds
 from vpntk_dist.methods.images.estimates import Estimates
 from vpntk_dist.release.release import Release, describe_recipe

@@ -8,13 +8,13 @@ import torch
 
 from support import charges, flat, sum_all_rounds
 from vpntk_dist import embed, fit, inspect
+from vpntk_dist.classifier.model import Classifier
 from vpntk_dist.common import seeds
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.tensors import read_tensors
 from vpntk_dist.engine.feature_map import Compute, open_feature_map
-from vpntk_dist.engine.model import Model
-from vpntk_dist.engine.reader import Reader
-from vpntk_dist.methods.classifier.model import Classifier
+from vpntk_dist.engine.fitting.model import Model
+from vpntk_dist.engine.releasing.reader import Reader
 from vpntk_dist.release.release import Release
 from vpntk_shards import open_shards
 

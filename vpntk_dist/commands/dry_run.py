@@ -6,12 +6,12 @@ from dataclasses import asdict
 
 import torch
 
+from vpntk_dist.classifier.forecast import Forecaster, has_labels, take_census, variety_by_class
+from vpntk_dist.classifier.rounds import has_classifier
 from vpntk_dist.common.storage import Json
 from vpntk_dist.engine.feature_map import signal_names
-from vpntk_dist.engine.private_pass import unit_weights
-from vpntk_dist.engine.reader import Reader
-from vpntk_dist.methods.classifier.forecast import Forecaster, has_labels, take_census, variety_by_class
-from vpntk_dist.methods.classifier.rounds import has_classifier
+from vpntk_dist.engine.releasing.private_pass import unit_weights
+from vpntk_dist.engine.releasing.reader import Reader
 from vpntk_dist.privacy.calibration import Guarantee
 from vpntk_dist.privacy.ledger import Ledger
 

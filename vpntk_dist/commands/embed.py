@@ -5,26 +5,23 @@ import shutil
 from dataclasses import asdict, replace
 from pathlib import Path
 
-import torch
-
 from vpntk_dist.commands import command, format1
 from vpntk_dist.commands.dry_run import forecast
 from vpntk_dist.commands.embed_settings import EmbedOptions, EmbedResult, EmbedSettings
+from vpntk_dist.commands.recipes import recipe_for
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.locks import holding
 from vpntk_dist.common.monitor import Monitor, phase
 from vpntk_dist.common.ranks import Ranks
-from vpntk_dist.common.storage import Json, digest, require_new
+from vpntk_dist.common.storage import digest, require_new
 from vpntk_dist.common.tensors import checksum
 from vpntk_dist.engine.compute import Compute
 from vpntk_dist.engine.feature_map import FeatureMap
-from vpntk_dist.engine.job import Job, homes
-from vpntk_dist.engine.keeper import count_scratch, make_room, release_bytes
-from vpntk_dist.engine.ntk import with_network
-from vpntk_dist.engine.preflight import preflight
-from vpntk_dist.engine.presets import make_recipe
-from vpntk_dist.engine.reader import Reader
-from vpntk_dist.engine.rounds import check_sensitivity, rehearse, release_rounds
+from vpntk_dist.engine.releasing.job import Job, homes
+from vpntk_dist.engine.releasing.keeper import count_scratch, make_room, release_bytes
+from vpntk_dist.engine.releasing.preflight import preflight
+from vpntk_dist.engine.releasing.reader import Reader
+from vpntk_dist.engine.releasing.rounds import check_sensitivity, rehearse, release_rounds
 from vpntk_dist.engine.weights import Weights
 from vpntk_dist.privacy.custody import checked_guarantee, warn_custodian
 from vpntk_dist.privacy.ledger import Ledger
@@ -67,22 +64,12 @@ def embed(settings: EmbedSettings) -> EmbedResult:
     return EmbedResult(**result, **monitor.findings)
 
 
-def recipe_for(shards: ShardSet, options: EmbedOptions) -> tuple[Recipe, Weights | None]:
-    """The recipe that these options give. Of the shards, it knows only what is published."""
-    facts: Json = {"classes": len(shards.manifest.classes), "guarantee": options.guarantee()}
-    facts["channels"] = 1 if shards.manifest.grey else 3
-    facts["second_extractor"] = options.second_extractor
-    recipe, weights = make_recipe(options.preset, options.size, options.extractor, options.seed, **facts)
-    recipe = replace(recipe, reading=shards.manifest.reading.as_json())
-    return with_network(recipe, options.ntk_network) if options.ntk_network else recipe, weights
-
-
 def _reader(shards: ShardSet, recipe: Recipe, weights: Weights | None, options: EmbedOptions, ranks: Ranks) -> Reader:
     compute = Compute(ranks.device, options.backend, options.precision)
     feature_map = FeatureMap(recipe, len(shards.manifest.classes), compute, weights)
     check_sensitivity(feature_map, options.adjacency)
     if options.compile and recipe.extractor and uses_triton("auto", ranks.device):
-        feature_map.extract = torch.compile(feature_map.extractor, dynamic=False)
+        feature_map.compile()
     reader = Reader(shards, feature_map, options.batch_size, options.workers)
     preflight(feature_map, feature_map.layers, reader.workers)
     return reader

@@ -11,8 +11,8 @@ from vpntk_dist.commands.evaluate_settings import EvaluateResult, EvaluateSettin
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.storage import Json, read_json
-from vpntk_dist.engine import features_file
-from vpntk_dist.engine.set_formats import FOLDERS
+from vpntk_dist.engine.drawing import features_file
+from vpntk_dist.engine.drawing.set_formats import FOLDERS
 from vpntk_dist.engine.weights import find_weights
 from vpntk_dist.evaluation import fidelity
 from vpntk_dist.evaluation.image_sets import at_most, compare_readings, drawn_places, opened

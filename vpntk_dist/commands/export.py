@@ -7,11 +7,11 @@ from pathlib import Path
 import torch
 from torch import Tensor, fx, nn
 
+from vpntk_dist.classifier.model import Classifier
 from vpntk_dist.commands import command
 from vpntk_dist.commands.predict_settings import ExportResult, ExportSettings
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.storage import Json, new_folder, require_new, write_bytes, write_json
-from vpntk_dist.methods.classifier.model import Classifier
 from vpntk_dist.privacy.statement import write_statement
 from vpntk_dist.release.release import Release
 

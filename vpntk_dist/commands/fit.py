@@ -16,16 +16,16 @@ from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.storage import Json, digest, read_json, require_new
 from vpntk_dist.common.tensors import Tensors, checksum, prefixed, under
 from vpntk_dist.engine.compute import Compute
-from vpntk_dist.engine.ddp_engine import DdpEngine, Engine
-from vpntk_dist.engine.deepspeed_engine import DeepSpeedEngine, read_config
+from vpntk_dist.engine.drawing.features_file import describe_extractor
 from vpntk_dist.engine.feature_map import FeatureMap, open_feature_map
-from vpntk_dist.engine.features_file import describe_extractor
-from vpntk_dist.engine.graphed import fastest_step
-from vpntk_dist.engine.model import DESCRIPTION, Model
+from vpntk_dist.engine.fitting.ddp_engine import DdpEngine, Engine
+from vpntk_dist.engine.fitting.deepspeed_engine import DeepSpeedEngine, read_config
+from vpntk_dist.engine.fitting.graphed import fastest_step
+from vpntk_dist.engine.fitting.model import DESCRIPTION, Model
+from vpntk_dist.engine.fitting.training import LOSSES, Checkpoint, Trainer, train
 from vpntk_dist.engine.ntk import name_network
-from vpntk_dist.engine.presets import load_preset
 from vpntk_dist.engine.prompts import Context, Prompt, Settings, load_prompt, start_prompt
-from vpntk_dist.engine.training import LOSSES, Checkpoint, Trainer, train
+from vpntk_dist.engine.releasing.presets import load_preset
 from vpntk_dist.generators import images_shown
 from vpntk_dist.privacy.public_images import packings_behind, require_public
 from vpntk_dist.release.release import DESCRIPTION as RELEASE_DESCRIPTION

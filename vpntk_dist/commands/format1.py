@@ -6,9 +6,9 @@ from pathlib import Path
 from vpntk_dist.commands.embed_settings import EmbedOptions
 from vpntk_dist.commands.steps import Steps
 from vpntk_dist.common.storage import Json, digest
-from vpntk_dist.engine.job import Job, homes
-from vpntk_dist.engine.presets import load_preset, resolve
 from vpntk_dist.engine.prompts import load_prompt
+from vpntk_dist.engine.releasing.job import Job, homes
+from vpntk_dist.engine.releasing.presets import load_preset, resolve
 from vpntk_dist.engine.weights import Weights
 from vpntk_dist.privacy.ledger import Ledger
 from vpntk_dist.release import older

@@ -19,14 +19,14 @@ from typing import IO, NamedTuple
 
 import torch
 
+from vpntk_dist.classifier.model import Classifier
 from vpntk_dist.commands import command
 from vpntk_dist.commands.predict_settings import PredictResult, PredictSettings
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.storage import Json
-from vpntk_dist.engine.reader import decode_images
+from vpntk_dist.engine.releasing.reader import decode_images
 from vpntk_dist.evaluation.image_sets import compare_readings
-from vpntk_dist.methods.classifier.model import Classifier
 from vpntk_dist.release.release import Release
 from vpntk_shards import ImageFiles, Reading, open_shards, write_file
 

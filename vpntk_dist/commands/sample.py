@@ -9,11 +9,11 @@ from vpntk_dist.commands.sample_settings import LEAST_EFFORT, SampleOptions, Sam
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.storage import digest, require_new
-from vpntk_dist.engine.card import Custodian
-from vpntk_dist.engine.model import Model
+from vpntk_dist.engine.drawing.card import Custodian
+from vpntk_dist.engine.drawing.sampling import Draft, Sampler, write_set
+from vpntk_dist.engine.drawing.set_formats import set_format
+from vpntk_dist.engine.fitting.model import Model
 from vpntk_dist.engine.prompts import Context, load_prompt
-from vpntk_dist.engine.sampling import Draft, Sampler, write_set
-from vpntk_dist.engine.set_formats import set_format
 from vpntk_dist.generators import nearness
 
 

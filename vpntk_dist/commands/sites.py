@@ -19,7 +19,7 @@ from vpntk_dist.common.storage import Json, digest, require_new
 from vpntk_dist.common.tensors import Tensors, checksum
 from vpntk_dist.engine.extractors import POOLED
 from vpntk_dist.engine.ntk import with_network
-from vpntk_dist.engine.presets import NO_EXTRACTOR, make_recipe
+from vpntk_dist.engine.releasing.presets import NO_EXTRACTOR, make_recipe
 from vpntk_dist.privacy import register
 from vpntk_dist.privacy.calibration import Guarantee, epsilon_for
 from vpntk_dist.release.plan import Plan, differences

@@ -1,1 +1,4 @@
-"""What all methods share: rounds, the private pass, general views, extractors, the training loop and sampling."""
+"""What all methods share. The modules here are what a method builds on: extractors, signals, views and prompts.
+
+Three folders follow the data: `releasing`, `fitting` and `drawing`.
+"""

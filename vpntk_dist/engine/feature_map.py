@@ -106,6 +106,10 @@ class FeatureMap:
             )
         return views
 
+    def compile(self) -> None:
+        """Run the extractor compiled from now on. Each new shape of its input is compiled again."""
+        self.extract = torch.compile(self.extractor, dynamic=False)
+
     def groups(self, spec: ViewSpec) -> int:
         return self.classes if spec.by_class else 1
 

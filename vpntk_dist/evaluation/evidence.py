@@ -20,19 +20,19 @@ from markupsafe import Markup
 from PIL import Image
 from torch import Tensor
 
+from vpntk_dist.classifier.model import Classifier
+from vpntk_dist.classifier.rounds import has_classifier
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.storage import Json
-from vpntk_dist.engine import features_file
 from vpntk_dist.engine.compute import Compute
+from vpntk_dist.engine.drawing import features_file
 from vpntk_dist.engine.feature_map import open_feature_map
-from vpntk_dist.engine.private_pass import sum_round
-from vpntk_dist.engine.reader import Reader
-from vpntk_dist.engine.rounds import exact_rounds
+from vpntk_dist.engine.releasing.private_pass import sum_round
+from vpntk_dist.engine.releasing.reader import Reader
+from vpntk_dist.engine.releasing.rounds import exact_rounds
 from vpntk_dist.evaluation import membership
 from vpntk_dist.evaluation.image_sets import Rows, opened, pixel_batches
-from vpntk_dist.methods.classifier.model import Classifier
-from vpntk_dist.methods.classifier.rounds import has_classifier
 from vpntk_dist.release.release import Release
 from vpntk_shards import Reading, ShardSet, open_shards, overlap, shard_hashes
 

@@ -21,7 +21,7 @@ from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.engine.compute import Compute
 from vpntk_dist.engine.extractors import POOLED
 from vpntk_dist.engine.feature_map import FeatureMap
-from vpntk_dist.engine.reader import Reader, decode_images
+from vpntk_dist.engine.releasing.reader import Reader, decode_images
 from vpntk_dist.engine.weights import Weights
 from vpntk_dist.release.recipe import PIXELS, ExtractorSpec, Recipe
 from vpntk_shards import Reading, Sample, ShardSet, decode_square, open_shards, pack, splits, write_shards

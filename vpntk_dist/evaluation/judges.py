@@ -15,10 +15,11 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from torch import Tensor, nn
 
+from vpntk_dist.classifier.model import Classifier
 from vpntk_dist.common import seeds
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.ranks import Ranks
-from vpntk_dist.engine.features_file import FeatureSet
+from vpntk_dist.engine.drawing.features_file import FeatureSet
 from vpntk_dist.engine.views import unit
 from vpntk_dist.engine.weights import Weights, find_weights
 from vpntk_dist.evaluation.cnn import train_cnn
@@ -34,7 +35,6 @@ from vpntk_dist.evaluation.image_sets import (
     whole_set,
 )
 from vpntk_dist.evaluation.resnet import train_resnet
-from vpntk_dist.methods.classifier.model import Classifier
 from vpntk_dist.release.recipe import NO_EXTRACTOR, ExtractorSpec
 from vpntk_shards import ShardSet
 

@@ -24,14 +24,14 @@ import torch.nn.functional as F
 from scipy.stats import beta, rankdata
 from torch import Tensor
 
+from vpntk_dist.classifier.model import Classifier
+from vpntk_dist.classifier.views import Residual
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.storage import Json
 from vpntk_dist.common.tensors import Tensors
 from vpntk_dist.engine.feature_map import FeatureMap, signal_names
-from vpntk_dist.engine.reader import decode_images, default_batch_size
-from vpntk_dist.methods.classifier.model import Classifier
-from vpntk_dist.methods.classifier.views import Residual
+from vpntk_dist.engine.releasing.reader import decode_images, default_batch_size
 from vpntk_dist.privacy.calibration import Guarantee
 from vpntk_dist.privacy.statement import FALSE_POSITIVE_RATE
 from vpntk_shards import ShardSet, shard_hashes

@@ -10,9 +10,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
 from vpntk_dist.common.storage import Json, read_json, write_bytes
-from vpntk_dist.engine import features_file
-from vpntk_dist.engine.model import read_description
-from vpntk_dist.engine.set_formats import FOLDERS, PREVIEW_CLASSES, sheet
+from vpntk_dist.engine.drawing import features_file
+from vpntk_dist.engine.drawing.set_formats import FOLDERS, PREVIEW_CLASSES, sheet
+from vpntk_dist.engine.fitting.model import read_description
 from vpntk_dist.evaluation.evidence import evidence_html
 from vpntk_dist.privacy.calibration import SENSITIVITY, WEAK_EPSILON, epsilon_for
 from vpntk_shards import decode_square, folder_name, open_shards

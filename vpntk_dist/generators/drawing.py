@@ -13,7 +13,7 @@ from vpntk_dist.common.storage import digest
 from vpntk_dist.common.tensors import read_tensors, write_tensors
 from vpntk_dist.engine.extractors import POOLED, resize
 from vpntk_dist.engine.prompts import Context
-from vpntk_dist.engine.reader import default_batch_size
+from vpntk_dist.engine.releasing.reader import default_batch_size
 
 from .bank import survey_count, survey_images
 from .base import BATCH, Generator, map_labels

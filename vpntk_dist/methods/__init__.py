@@ -24,10 +24,10 @@ PROMPTS.add(_in("methods.vpntk.paper", {"shift": "Shift"}))
 PROMPTS.add(_in("methods.vpntk.latent", {"latent": "Latent"}))
 
 # classifier. Stored files call it the teacher.
-SIGNALS.add(_in("methods.classifier.views", {"wavelets": "Wavelets", "centred": "Centred"}))
-SIGNALS.add(_in("methods.classifier.views", {"teacher-rows": "ClassifierRows"}))
-VIEWS.add(_in("methods.classifier.views", {"residual": "Residual", "confusion": "Confusion"}))
-SUMMARIES.add(_in("methods.classifier.recall", {"teacher_recall": "class_recall"}))
+SIGNALS.add(_in("classifier.views", {"wavelets": "Wavelets", "centred": "Centred"}))
+SIGNALS.add(_in("classifier.views", {"teacher-rows": "ClassifierRows"}))
+VIEWS.add(_in("classifier.views", {"residual": "Residual", "confusion": "Confusion"}))
+SUMMARIES.add(_in("classifier.recall", {"teacher_recall": "class_recall"}))
 
 # images
 PRESETS.add(_in("methods.images.rounds", {"images": "IMAGES"}))

@@ -15,10 +15,10 @@ from vpntk_dist.commands.checks.made_up import on_made_up_images
 from vpntk_dist.commands.sample import least_effort
 from vpntk_dist.common import registry
 from vpntk_dist.common.ranks import Ranks
-from vpntk_dist.engine import preflight, reader
-from vpntk_dist.engine.presets import load_preset
+from vpntk_dist.engine.fitting.training import Trainer
 from vpntk_dist.engine.prompts import load_prompt
-from vpntk_dist.engine.training import Trainer
+from vpntk_dist.engine.releasing import preflight, reader
+from vpntk_dist.engine.releasing.presets import load_preset
 from vpntk_dist.engine.weights import save_random_extractor
 from vpntk_dist.release.release import Release
 from vpntk_kernels.launch import launch

@@ -7,11 +7,11 @@ from support import CLASSES, make_shards
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.engine.compute import Compute
 from vpntk_dist.engine.feature_map import FeatureMap
-from vpntk_dist.engine.keeper import Keeper
-from vpntk_dist.engine.presets import make_recipe
-from vpntk_dist.engine.private_pass import sum_round
-from vpntk_dist.engine.reader import Reader
-from vpntk_dist.engine.rounds import rehearse
+from vpntk_dist.engine.releasing.keeper import Keeper
+from vpntk_dist.engine.releasing.presets import make_recipe
+from vpntk_dist.engine.releasing.private_pass import sum_round
+from vpntk_dist.engine.releasing.reader import Reader
+from vpntk_dist.engine.releasing.rounds import rehearse
 from vpntk_dist.privacy.calibration import Guarantee
 from vpntk_shards import open_shards
 

@@ -27,8 +27,8 @@ from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.storage import Json, write_json
 from vpntk_dist.engine.extractors import POOLED
 from vpntk_dist.engine.feature_map import Compute, FeatureMap
-from vpntk_dist.engine.presets import make_recipe
-from vpntk_dist.engine.reader import Reader
+from vpntk_dist.engine.releasing.presets import make_recipe
+from vpntk_dist.engine.releasing.reader import Reader
 from vpntk_dist.engine.weights import save_random_extractor
 from vpntk_kernels import tuning
 from vpntk_shards import ShardSet, open_shards

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from vpntk_dist.commands.bench.kernel import eager_ntk
 from vpntk_dist.common.ranks import Ranks
-from vpntk_dist.engine.ddp_engine import DdpEngine
 from vpntk_dist.engine.feature_map import FeatureMap
-from vpntk_dist.engine.graphed import fastest_step
+from vpntk_dist.engine.fitting.ddp_engine import DdpEngine
+from vpntk_dist.engine.fitting.graphed import fastest_step
+from vpntk_dist.engine.fitting.training import Trainer
 from vpntk_dist.engine.ntk import Ntk
 from vpntk_dist.engine.prompts import Context
-from vpntk_dist.engine.training import Trainer
 from vpntk_dist.methods.vpntk.paper import Shift
 from vpntk_dist.privacy.calibration import Guarantee
 from vpntk_dist.release.recipe import COUNT

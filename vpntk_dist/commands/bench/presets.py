@@ -16,8 +16,8 @@ from vpntk_dist.commands.fit import fit
 from vpntk_dist.commands.sample import least_effort, sample
 from vpntk_dist.common import registry
 from vpntk_dist.common.storage import Json
-from vpntk_dist.engine.presets import load_preset
 from vpntk_dist.engine.prompts import load_prompt
+from vpntk_dist.engine.releasing.presets import load_preset
 from vpntk_dist.engine.weights import save_random_extractor
 from vpntk_dist.release.recipe import Preset
 

@@ -20,12 +20,12 @@ from vpntk_dist.commands.bench.kernel import eager_ntk
 from vpntk_dist.commands.bench.timing import rate
 from vpntk_dist.common.machine import cores_per_rank
 from vpntk_dist.common.ranks import Ranks
-from vpntk_dist.engine.decoding import decode_blocks, default_workers
 from vpntk_dist.engine.extractors import POOLED
 from vpntk_dist.engine.feature_map import FeatureMap
 from vpntk_dist.engine.ntk import Ntk
-from vpntk_dist.engine.private_pass import sum_round
-from vpntk_dist.engine.reader import Reader
+from vpntk_dist.engine.releasing.decoding import decode_blocks, default_workers
+from vpntk_dist.engine.releasing.private_pass import sum_round
+from vpntk_dist.engine.releasing.reader import Reader
 from vpntk_dist.engine.weights import Weights
 from vpntk_shards import ShardSet, pack, share_blocks
 

@@ -17,6 +17,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from vpntk_dist.classifier.rounds import has_classifier
 from vpntk_dist.commands.bench.presets import QUICK_FIT, QUICK_SIZE, stand_ins
 from vpntk_dist.commands.bench.private_pass import made_up_shards
 from vpntk_dist.commands.bench.settings import LEAST_IMAGES, BenchSettings
@@ -27,8 +28,7 @@ from vpntk_dist.commands.sample import least_effort, sample
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.ranks import SERIAL, Ranks, leave
 from vpntk_dist.common.storage import Json
-from vpntk_dist.engine.presets import load_preset
-from vpntk_dist.methods.classifier.rounds import has_classifier
+from vpntk_dist.engine.releasing.presets import load_preset
 from vpntk_dist.privacy.register import public_data
 from vpntk_dist.release.release import Release
 from vpntk_shards import pack

@@ -13,6 +13,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from vpntk_dist.classifier.rounds import has_classifier
 from vpntk_dist.commands.bench.settings import BenchSettings
 from vpntk_dist.commands.bench.utility_table import SCORE, read_rows, write_table
 from vpntk_dist.commands.embed import embed
@@ -25,12 +26,11 @@ from vpntk_dist.commands.sample import sample
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.storage import Json, read_json, write_json
-from vpntk_dist.engine.presets import load_preset
 from vpntk_dist.engine.prompts import load_prompt
+from vpntk_dist.engine.releasing.presets import load_preset
 from vpntk_dist.engine.weights import find_weights
 from vpntk_dist.evaluation import fidelity
 from vpntk_dist.evaluation.judges import OTHER_PRETRAINED, unseen_model
-from vpntk_dist.methods.classifier.rounds import has_classifier
 from vpntk_dist.privacy.register import public_data
 from vpntk_dist.release.release import Release
 from vpntk_shards import open_shards

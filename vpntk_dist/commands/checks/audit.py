@@ -23,8 +23,8 @@ from vpntk_dist.common.storage import require_new, write_bytes
 from vpntk_dist.common.tensors import Tensors
 from vpntk_dist.engine.compute import Compute
 from vpntk_dist.engine.feature_map import open_feature_map
-from vpntk_dist.engine.reader import Reader
-from vpntk_dist.engine.rounds import exact_rounds
+from vpntk_dist.engine.releasing.reader import Reader
+from vpntk_dist.engine.releasing.rounds import exact_rounds
 from vpntk_dist.engine.weights import save_random_extractor
 from vpntk_dist.evaluation.evidence import evidence_html, gather_evidence
 from vpntk_dist.privacy.calibration import SENSITIVITY, Guarantee

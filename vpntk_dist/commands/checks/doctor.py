@@ -25,10 +25,10 @@ from vpntk_dist.engine.compute import Compute
 from vpntk_dist.engine.extractors import POOLED
 from vpntk_dist.engine.feature_map import open_feature_map
 from vpntk_dist.engine.precision import NAMES, TOLERANCE, accurate_extractor, largest_error, require_sound
-from vpntk_dist.engine.preflight import require_workers
-from vpntk_dist.engine.presets import NO_EXTRACTOR, load_preset
-from vpntk_dist.engine.reader import Reader
-from vpntk_dist.engine.rounds import exact_rounds
+from vpntk_dist.engine.releasing.preflight import require_workers
+from vpntk_dist.engine.releasing.presets import NO_EXTRACTOR, load_preset
+from vpntk_dist.engine.releasing.reader import Reader
+from vpntk_dist.engine.releasing.rounds import exact_rounds
 from vpntk_dist.engine.weights import find_weights, is_downloaded, save_random_extractor
 from vpntk_dist.release.release import Release
 from vpntk_kernels import Verdict, compare, uses_triton

@@ -16,8 +16,8 @@ from vpntk_dist.common.errors import UserError, require_choice
 from vpntk_dist.common.ranks import Ranks, apart
 from vpntk_dist.common.registry import PRESETS, RIVALS
 from vpntk_dist.common.storage import Json, read_json, write_json
-from vpntk_dist.engine import presets
 from vpntk_dist.engine.prompts import load_prompt
+from vpntk_dist.engine.releasing import presets
 from vpntk_dist.evaluation.image_sets import pixel_batches
 from vpntk_dist.privacy.accountant import total_epsilon
 from vpntk_dist.privacy.custody import checked_guarantee, warn_custodian

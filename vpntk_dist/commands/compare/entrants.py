@@ -11,6 +11,7 @@ import numpy as np
 import psutil
 import torch
 
+from vpntk_dist.classifier.rounds import has_classifier
 from vpntk_dist.commands.compare.folder import CHARGE, CLASSIFIER, COST, RESULT
 from vpntk_dist.commands.compare.pages import write_rival_statement
 from vpntk_dist.commands.compare.rows import SIZE, drawn_images, enlarged, read_features, read_pixels, units_of
@@ -24,12 +25,11 @@ from vpntk_dist.common.monitor import quiet
 from vpntk_dist.common.registry import RIVALS
 from vpntk_dist.common.storage import Json, new_folder, read_json, write_json
 from vpntk_dist.common.tensors import Tensors, read_tensors, write_tensors
-from vpntk_dist.engine.job import Job, homes
-from vpntk_dist.engine.set_formats import PREVIEW, PREVIEW_CLASSES, PREVIEW_COLUMNS, sheet
+from vpntk_dist.engine.drawing.set_formats import PREVIEW, PREVIEW_CLASSES, PREVIEW_COLUMNS, sheet
+from vpntk_dist.engine.releasing.job import Job, homes
 from vpntk_dist.evaluation.image_sets import Rows
 from vpntk_dist.evaluation.judges import class_indices
 from vpntk_dist.evaluation.metrics import score
-from vpntk_dist.methods.classifier.rounds import has_classifier
 from vpntk_dist.methods.rivals.dp_sgd import Head
 from vpntk_dist.methods.rivals.mechanism import Mechanism, PrivateRows, Rival, calibrate_spends
 from vpntk_dist.privacy.accountant import Spend

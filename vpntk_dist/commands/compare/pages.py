@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from tabulate import tabulate
 
 from vpntk_dist.common.storage import Json, write_bytes
-from vpntk_dist.engine.set_formats import PREVIEW, PREVIEW_CLASSES
+from vpntk_dist.engine.drawing.set_formats import PREVIEW, PREVIEW_CLASSES
 from vpntk_dist.privacy.calibration import WEAK_EPSILON, Guarantee
 from vpntk_dist.privacy.statement import STATEMENT, fresh_starts, stated_total
 

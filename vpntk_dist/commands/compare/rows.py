@@ -7,14 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vpntk_dist.classifier.rounds import WAVELET_WEIGHT
+from vpntk_dist.classifier.scattering import Scattering
 from vpntk_dist.commands.embed_settings import EmbedOptions
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.tensors import Tensors
-from vpntk_dist.engine.sampling import spread_labels
+from vpntk_dist.engine.drawing.sampling import spread_labels
 from vpntk_dist.engine.weights import find_weights
 from vpntk_dist.evaluation.image_sets import Rows, feature_rows, joined, pixel_batches, pixel_rows
-from vpntk_dist.methods.classifier.rounds import WAVELET_WEIGHT
-from vpntk_dist.methods.classifier.scattering import Scattering
 from vpntk_dist.methods.rivals.generator import MID_GREY, padded
 from vpntk_dist.methods.rivals.mechanism import Mechanism, PrivateRows, Rival
 from vpntk_dist.release.recipe import NO_EXTRACTOR, ExtractorSpec

@@ -18,7 +18,7 @@ from vpntk_dist.commands.sample import sample
 from vpntk_dist.commands.steps import Steps
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.storage import Json, write_json
-from vpntk_dist.engine.presets import load_preset
+from vpntk_dist.engine.releasing.presets import load_preset
 from vpntk_dist.evaluation.judges import class_indices
 from vpntk_dist.privacy.custody import checked_guarantee
 from vpntk_dist.privacy.ledger_search import find_ledger

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from vpntk_dist.commands.export import usage
 from vpntk_dist.common.storage import Json, read_json, write_bytes
-from vpntk_dist.engine.card import LIMITS, Custodian
+from vpntk_dist.engine.drawing.card import LIMITS, Custodian
 from vpntk_dist.evaluation.report import SCORED, TEST_COUNTS, read_test_counts
 from vpntk_dist.privacy.calibration import Guarantee, epsilon_for
 from vpntk_dist.privacy.statement import stated_guarantee

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
-from vpntk_dist.commands.embed import recipe_for
 from vpntk_dist.commands.evaluate_settings import EvaluateOptions
 from vpntk_dist.commands.fit import check_fit, fit
+from vpntk_dist.commands.recipes import recipe_for
 from vpntk_dist.commands.sample import check_sample, least_effort, sample
 from vpntk_dist.commands.steps import Steps
 from vpntk_dist.common.errors import UserError
@@ -17,11 +17,11 @@ from vpntk_dist.common.monitor import quiet
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.storage import require_writable
 from vpntk_dist.engine.compute import Compute
+from vpntk_dist.engine.drawing.set_formats import require_room
 from vpntk_dist.engine.extractors import load_extractor
 from vpntk_dist.engine.feature_map import FeatureMap
 from vpntk_dist.engine.prompts import load_prompt
-from vpntk_dist.engine.rounds import rehearse
-from vpntk_dist.engine.set_formats import require_room
+from vpntk_dist.engine.releasing.rounds import rehearse
 from vpntk_dist.engine.weights import find_weights
 from vpntk_dist.evaluation import fidelity
 from vpntk_dist.evaluation.finetune import Pretrained

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+from vpntk_dist.classifier.rounds import has_classifier
 from vpntk_dist.commands import command, run_folder
 from vpntk_dist.commands.evaluate_settings import FROM_PRETRAINED, EvaluateOptions
 from vpntk_dist.commands.export import export
@@ -19,11 +20,10 @@ from vpntk_dist.commands.run.settings import RunResult, RunSettings
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.storage import Json, read_json, write_json
-from vpntk_dist.engine.card import Custodian, write_card
-from vpntk_dist.engine.presets import load_preset
+from vpntk_dist.engine.drawing.card import Custodian, write_card
 from vpntk_dist.engine.prompts import load_prompt
+from vpntk_dist.engine.releasing.presets import load_preset
 from vpntk_dist.evaluation.report import read_test_counts, write_report
-from vpntk_dist.methods.classifier.rounds import has_classifier
 from vpntk_dist.release.release import Release
 
 logger = logging.getLogger("vpntk")

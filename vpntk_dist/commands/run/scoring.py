@@ -10,6 +10,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from vpntk_dist.classifier.model import Classifier
+from vpntk_dist.classifier.rounds import has_classifier
 from vpntk_dist.commands.evaluate import Evaluation
 from vpntk_dist.commands.evaluate_settings import FROM_PRETRAINED, EvaluateSettings
 from vpntk_dist.commands.run.chain import COUNTS, RELEASE, SCORES, STATE, SYNTHETIC, Chain
@@ -24,8 +26,6 @@ from vpntk_dist.evaluation.evidence import gather_evidence
 from vpntk_dist.evaluation.judges import Predictions, classifier_predictions, unseen_model
 from vpntk_dist.evaluation.metrics import of_noisy_counts
 from vpntk_dist.evaluation.report import TEST_COUNTS_KIND
-from vpntk_dist.methods.classifier.model import Classifier
-from vpntk_dist.methods.classifier.rounds import has_classifier
 from vpntk_dist.privacy.calibration import Guarantee
 from vpntk_dist.privacy.counts import counts_ledger, release_counts
 from vpntk_dist.privacy.ledger_search import find_ledger

@@ -12,8 +12,8 @@ from vpntk_dist.commands.steps import Steps
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.options import Options
 from vpntk_dist.common.storage import Json, digest, read_json, write_json
-from vpntk_dist.engine.presets import load_preset
 from vpntk_dist.engine.prompts import load_prompt
+from vpntk_dist.engine.releasing.presets import load_preset
 from vpntk_dist.release.recipe import NO_EXTRACTOR
 
 RECORD = "sweep.json"

@@ -5,15 +5,15 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from vpntk_dist.classifier.model import Classifier
+from vpntk_dist.classifier.rounds import has_classifier
 from vpntk_dist.common.storage import Json
 from vpntk_dist.common.tensors import Tensors
-from vpntk_dist.engine.denoise import clean_covariance, shrink_classes
+from vpntk_dist.engine.fitting.denoise import clean_covariance, shrink_classes
 from vpntk_dist.engine.objective import Objective, released_targets, shares
 from vpntk_dist.engine.prompts import Context, FeaturePrompt, Settings, require_views
 from vpntk_dist.engine.views import unit
 from vpntk_dist.generators.drawing import blend, feature_bank
-from vpntk_dist.methods.classifier.model import Classifier
-from vpntk_dist.methods.classifier.rounds import has_classifier
 from vpntk_dist.methods.features.rounds import CENTRE, MEAN, OUTER
 from vpntk_dist.release.release import Release
 from vpntk_kernels import outer_sums, unpack_outer

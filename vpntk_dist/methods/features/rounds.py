@@ -1,7 +1,7 @@
 """Class means and one covariance of centred DINOv2 features, and a classifier standardised by the same views."""
 
+from vpntk_dist.classifier.rounds import Part, head_rounds
 from vpntk_dist.engine.extractors import POOLED
-from vpntk_dist.methods.classifier.rounds import Part, head_rounds
 from vpntk_dist.release.recipe import Preset, Round, Setup, ViewSpec
 
 CENTRE = "centre"

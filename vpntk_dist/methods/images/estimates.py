@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vpntk_dist.engine import denoise
+from vpntk_dist.engine.fitting import denoise
 from vpntk_dist.methods.images import rounds
 from vpntk_dist.methods.images.canvas import GRID, layout_side
 from vpntk_dist.release.release import Release

@@ -3,8 +3,8 @@
 from dataclasses import asdict, dataclass
 from itertools import zip_longest
 
+from vpntk_dist.classifier.rounds import classifier_rounds
 from vpntk_dist.engine.views import one_sided
-from vpntk_dist.methods.classifier.rounds import classifier_rounds
 from vpntk_dist.privacy.calibration import SENSITIVITY
 from vpntk_dist.release.recipe import Preset, Round, Setup, SignalSpec, ViewSpec
 

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vpntk_dist.engine.denoise import frequencies
+from vpntk_dist.engine.fitting.denoise import frequencies
 from vpntk_dist.methods.images.spectrum import Spectrum
 
 #: The frequencies between brightness's bands. The first lies just above the mean, which is in none.

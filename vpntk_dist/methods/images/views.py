@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vpntk_dist.engine.denoise import cosine_basis
+from vpntk_dist.engine.fitting.denoise import cosine_basis
 from vpntk_dist.engine.signals import Signal
 from vpntk_dist.engine.views import Mean, Outer, View, one_sided, unit
 from vpntk_dist.methods.images.canvas import GRID, Canvas, layout_side

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vpntk_dist.common.monitor import is_profiling
-from vpntk_dist.engine.graphed import as_graph
+from vpntk_dist.engine.fitting.graphed import as_graph
 from vpntk_dist.methods.vpntk.goal import Loss
 from vpntk_dist.methods.vpntk.painting import Painting
 

@@ -10,13 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from vpntk_dist.classifier.rounds import WAVELETS
 from vpntk_dist.common.tensors import Tensors
-from vpntk_dist.engine.denoise import cosine_basis, shrink_classes, spectral_groups
 from vpntk_dist.engine.feature_map import FeatureMap, signal_names
+from vpntk_dist.engine.fitting.denoise import cosine_basis, shrink_classes, spectral_groups
 from vpntk_dist.engine.objective import ImageObjective
 from vpntk_dist.engine.prompts import Context
 from vpntk_dist.engine.views import unit
-from vpntk_dist.methods.classifier.rounds import WAVELETS
 from vpntk_dist.methods.images.estimates import Estimates
 from vpntk_dist.methods.vpntk.painting import JITTER_NOISE, Painting, jittered, roughness
 from vpntk_dist.methods.vpntk.rounds import COVARIANCE, FEATURES, NTK, POSITIONS, TEXTURES

@@ -8,14 +8,14 @@ from typing import Self, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
+from vpntk_dist.classifier.model import Classifier
+from vpntk_dist.classifier.rounds import WAVELETS
 from vpntk_dist.common.storage import Json
 from vpntk_dist.common.tensors import Tensors
 from vpntk_dist.engine.extractors import resize
 from vpntk_dist.engine.feature_map import FeatureMap
 from vpntk_dist.engine.prompts import Context, Prompt, SampleBlock, Settings, require_views
 from vpntk_dist.generators.drawing import pick, scored_bank
-from vpntk_dist.methods.classifier.model import Classifier
-from vpntk_dist.methods.classifier.rounds import WAVELETS
 from vpntk_dist.methods.images.steered import Steered, Steering
 from vpntk_dist.methods.vpntk.descent import Descent, Pace
 from vpntk_dist.methods.vpntk.goal import Aim, Goal, Loss, alignment, site_maps

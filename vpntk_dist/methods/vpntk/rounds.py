@@ -5,11 +5,11 @@ from itertools import zip_longest
 
 import torch
 
+from vpntk_dist.classifier.rounds import WAVELETS, Part, Rounds, head_rounds
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.engine.extractors import LAYER, POOLED, SECOND, load_extractor
 from vpntk_dist.engine.views import one_sided
 from vpntk_dist.engine.weights import SECOND_FLAG, find_weights
-from vpntk_dist.methods.classifier.rounds import WAVELETS, Part, Rounds, head_rounds
 from vpntk_dist.methods.images.rounds import appearance_rounds
 from vpntk_dist.privacy.calibration import SENSITIVITY
 from vpntk_dist.release.recipe import Preset, Round, Setup, SignalSpec, ViewSpec

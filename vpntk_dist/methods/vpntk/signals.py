@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vpntk_dist.common import seeds
-from vpntk_dist.engine.denoise import frequencies
+from vpntk_dist.engine.fitting.denoise import frequencies
 from vpntk_dist.engine.signals import Signal
 from vpntk_dist.engine.views import unit
 from vpntk_dist.methods.images.spectrum import Spectrum

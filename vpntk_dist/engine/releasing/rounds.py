@@ -15,10 +15,10 @@ from vpntk_dist.common.monitor import Monitor, phase
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.tensors import Tensors
 from vpntk_dist.engine.feature_map import FeatureMap, signal_names
-from vpntk_dist.engine.job import Job
-from vpntk_dist.engine.keeper import Keeper
-from vpntk_dist.engine.private_pass import sum_round
-from vpntk_dist.engine.reader import Reader
+from vpntk_dist.engine.releasing.job import Job
+from vpntk_dist.engine.releasing.keeper import Keeper
+from vpntk_dist.engine.releasing.private_pass import sum_round
+from vpntk_dist.engine.releasing.reader import Reader
 from vpntk_dist.privacy.calibration import SENSITIVITY, Guarantee
 from vpntk_dist.release.release import Release
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vpntk_dist.methods.classifier.rounds import Design, Part
+from vpntk_dist.classifier.rounds import Design, Part
 from vpntk_dist.release.release import Release
 from vpntk_kernels import unpack_outer
 

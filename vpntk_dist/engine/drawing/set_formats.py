@@ -16,11 +16,11 @@ from torch import Tensor
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.machine import cores_per_rank
 from vpntk_dist.common.storage import Json, sync, write_json
-from vpntk_dist.engine import features_file
-from vpntk_dist.engine.card import Custodian, tar_members, write_card
 from vpntk_dist.engine.compute import Compute
+from vpntk_dist.engine.drawing import features_file
+from vpntk_dist.engine.drawing.card import Custodian, tar_members, write_card
 from vpntk_dist.engine.feature_map import FeatureMap
-from vpntk_dist.engine.model import Model
+from vpntk_dist.engine.fitting.model import Model
 from vpntk_dist.engine.prompts import FeaturePrompt
 from vpntk_dist.privacy.statement import write_statement
 from vpntk_dist.release.release import parse_description

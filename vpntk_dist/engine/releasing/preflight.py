@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 
 from vpntk_dist.common.errors import UserError
-from vpntk_dist.engine.decoding import decode_blocks
 from vpntk_dist.engine.feature_map import FeatureMap
 from vpntk_dist.engine.precision import probe_images, require_sound
+from vpntk_dist.engine.releasing.decoding import decode_blocks
 from vpntk_kernels import compare
 from vpntk_shards import open_shards, write_shards
 

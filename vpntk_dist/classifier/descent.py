@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vpntk_dist.methods.classifier.rounds import design_of, step_name
+from vpntk_dist.classifier.rounds import design_of, step_name
 from vpntk_dist.release.release import Release
 
 #: The step size grows by the first while successive gradients agree, and shrinks by the second where they oppose.

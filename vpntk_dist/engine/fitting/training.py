@@ -17,7 +17,7 @@ from vpntk_dist.common.errors import SharedError, UserError
 from vpntk_dist.common.monitor import phase
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.tensors import Tensors, prefixed, read_tensors, under, write_tensors
-from vpntk_dist.engine.ddp_engine import Engine
+from vpntk_dist.engine.fitting.ddp_engine import Engine
 from vpntk_dist.engine.objective import ImageObjective, Objective
 from vpntk_dist.engine.prompts import Context, Prompt
 

@@ -16,8 +16,8 @@ from vpntk_dist.common.monitor import phase
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.tensors import Tensors
 from vpntk_dist.engine.feature_map import FeatureMap, signal_names
-from vpntk_dist.engine.reader import Batch, Reader
-from vpntk_dist.engine.scratch import free_bytes, read_checked, write_checked
+from vpntk_dist.engine.releasing.reader import Batch, Reader
+from vpntk_dist.engine.releasing.scratch import free_bytes, read_checked, write_checked
 from vpntk_dist.release.recipe import ViewSpec
 from vpntk_shards import share_blocks
 

@@ -16,13 +16,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from vpntk_dist.classifier.model import Classifier
+from vpntk_dist.classifier.rounds import ROWS, classifier_rounds, design_of, has_classifier
 from vpntk_dist.common.storage import Json
 from vpntk_dist.common.tensors import Tensors
 from vpntk_dist.engine.feature_map import FeatureMap, signal_names
-from vpntk_dist.engine.presets import resolve
-from vpntk_dist.engine.reader import Reader, decode_images
-from vpntk_dist.methods.classifier.model import Classifier
-from vpntk_dist.methods.classifier.rounds import ROWS, classifier_rounds, design_of, has_classifier
+from vpntk_dist.engine.releasing.presets import resolve
+from vpntk_dist.engine.releasing.reader import Reader, decode_images
 from vpntk_dist.privacy.calibration import Guarantee
 from vpntk_dist.release.recipe import COUNT, Preset, Recipe
 from vpntk_dist.release.release import Release

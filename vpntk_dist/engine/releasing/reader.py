@@ -14,11 +14,11 @@ from torch import Tensor
 from vpntk_dist.common.monitor import phase
 from vpntk_dist.common.storage import digest
 from vpntk_dist.common.tensors import Tensors
-from vpntk_dist.engine.decoding import decode_blocks, default_workers
 from vpntk_dist.engine.extractors import reads_extractor, reads_second
 from vpntk_dist.engine.feature_map import FeatureMap, signal_names
-from vpntk_dist.engine.row_cache import ABOUT, FOLDER_PREFIX, Place, RowCache, joined, merged
-from vpntk_dist.engine.scratch import make_private
+from vpntk_dist.engine.releasing.decoding import decode_blocks, default_workers
+from vpntk_dist.engine.releasing.row_cache import ABOUT, FOLDER_PREFIX, Place, RowCache, joined, merged
+from vpntk_dist.engine.releasing.scratch import make_private
 from vpntk_dist.engine.signals import ancestry, find_signal
 from vpntk_dist.release.recipe import PIXELS
 from vpntk_kernels import BLOCK_ROWS, stretch

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from vpntk_dist.common.monitor import phase
 from vpntk_dist.common.tensors import Tensors
-from vpntk_dist.engine.scratch import delete_until, free_bytes, read_checked, write_checked
+from vpntk_dist.engine.releasing.scratch import delete_until, free_bytes, read_checked, write_checked
 
 logger = logging.getLogger("vpntk")
 #: What a rank keeps in a CPU's memory. On a GPU it is a quarter of what is free.

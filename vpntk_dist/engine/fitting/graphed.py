@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from vpntk_dist.common.monitor import is_profiling
-from vpntk_dist.engine.ddp_engine import DdpEngine
-from vpntk_dist.engine.training import Step, Trainer
+from vpntk_dist.engine.fitting.ddp_engine import DdpEngine
+from vpntk_dist.engine.fitting.training import Step, Trainer
 from vpntk_kernels import tuning
 
 logger = logging.getLogger("vpntk")

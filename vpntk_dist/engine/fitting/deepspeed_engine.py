@@ -16,7 +16,7 @@ from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.storage import Json
 from vpntk_dist.common.tensors import Tensors
-from vpntk_dist.engine.ddp_engine import MOMENTS, make_optimizer
+from vpntk_dist.engine.fitting.ddp_engine import MOMENTS, make_optimizer
 from vpntk_dist.engine.prompts import Settings
 
 #: The trainer cuts the batch and sets the learning rate. DeepSpeed would clip gradients unless told not to.

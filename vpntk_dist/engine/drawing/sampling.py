@@ -29,8 +29,8 @@ from vpntk_dist.common.machine import local_ranks
 from vpntk_dist.common.monitor import Progress, phase
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.storage import require_new, sync, write_bytes
+from vpntk_dist.engine.drawing.set_formats import Sample, SetFormat
 from vpntk_dist.engine.prompts import Prompt, SampleBlock
-from vpntk_dist.engine.set_formats import Sample, SetFormat
 from vpntk_shards.manifest import Shard
 
 logger = logging.getLogger("vpntk")

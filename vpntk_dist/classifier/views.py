@@ -4,12 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vpntk_dist.classifier.descent import descend, log_prior
+from vpntk_dist.classifier.rounds import Part, design_of
+from vpntk_dist.classifier.rows import Rows, Standardiser
+from vpntk_dist.classifier.scattering import Scattering
 from vpntk_dist.engine.signals import Signal
 from vpntk_dist.engine.views import Target, View, one_sided
-from vpntk_dist.methods.classifier.descent import descend, log_prior
-from vpntk_dist.methods.classifier.rounds import Part, design_of
-from vpntk_dist.methods.classifier.rows import Rows, Standardiser
-from vpntk_dist.methods.classifier.scattering import Scattering
 from vpntk_dist.release.recipe import Recipe, SignalSpec, ViewSpec
 from vpntk_dist.release.release import Release
 from vpntk_kernels import mean_sums, residual_sums

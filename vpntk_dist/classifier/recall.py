@@ -2,8 +2,8 @@
 
 import torch
 
+from vpntk_dist.classifier.rounds import CONFUSION
 from vpntk_dist.common.storage import Json
-from vpntk_dist.methods.classifier.rounds import CONFUSION
 from vpntk_dist.release.recipe import COUNT
 from vpntk_dist.release.release import Release
 

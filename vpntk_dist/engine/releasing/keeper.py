@@ -13,10 +13,10 @@ from pathlib import Path
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.engine.extractors import POOLED
 from vpntk_dist.engine.feature_map import FeatureMap, signal_names
-from vpntk_dist.engine.private_pass import own_blocks
-from vpntk_dist.engine.reader import Reader
-from vpntk_dist.engine.row_cache import FOLDER_PREFIX, LEAST_RESERVE, Place, row_bytes
-from vpntk_dist.engine.scratch import delete_until, free_bytes, make_private
+from vpntk_dist.engine.releasing.private_pass import own_blocks
+from vpntk_dist.engine.releasing.reader import Reader
+from vpntk_dist.engine.releasing.row_cache import FOLDER_PREFIX, LEAST_RESERVE, Place, row_bytes
+from vpntk_dist.engine.releasing.scratch import delete_until, free_bytes, make_private
 from vpntk_dist.engine.signals import ancestry, load_signal
 
 logger = logging.getLogger("vpntk")

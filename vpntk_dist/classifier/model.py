@@ -9,14 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from vpntk_dist.classifier.descent import descend, log_prior
+from vpntk_dist.classifier.rounds import WAVELETS, Design, design_of, has_classifier, step_name
+from vpntk_dist.classifier.rows import Rows
+from vpntk_dist.classifier.scattering import Scattering
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.storage import Json
 from vpntk_dist.engine.extractors import POOLED, Extractor, load_extractor, resize
 from vpntk_dist.engine.weights import find_weights
-from vpntk_dist.methods.classifier.descent import descend, log_prior
-from vpntk_dist.methods.classifier.rounds import WAVELETS, Design, design_of, has_classifier, step_name
-from vpntk_dist.methods.classifier.rows import Rows
-from vpntk_dist.methods.classifier.scattering import Scattering
 from vpntk_dist.release.recipe import ExtractorSpec
 from vpntk_dist.release.release import Release
 

@@ -1,0 +1,1 @@
+"""From a release to a model: estimates from noisy sums, the training loop and its engines."""
