@@ -12,6 +12,7 @@ CPU tensors, "triton" runs Triton's interpreter. Triton is imported on first use
 import sys
 
 from vpntk_kernels.backend import fastest_dtype, uses_triton
+from vpntk_kernels.layers import layer_statistics
 from vpntk_kernels.module_ntk import module_ntk_sums
 from vpntk_kernels.moments import mean_sums, moment_sums
 from vpntk_kernels.ntk import network, ntk_sums
@@ -32,6 +33,7 @@ __all__ = [
     "Verdict",
     "compare",
     "fastest_dtype",
+    "layer_statistics",
     "mean_sums",
     "module_ntk_sums",
     "modulus",

@@ -66,6 +66,15 @@ def residual_sums(x: Tensor, labels: Tensor, weights: Tensor, head: Tensor, clip
     return total
 
 
+def layer_statistics(maps: Tensor, *, standardise: bool = False, least_variance: float = 1e-6) -> Tensor:
+    rows = []
+    for tokens in maps.double().flatten(2).mT:
+        values = functional.layer_norm(tokens, tokens.shape[1:]) if standardise else tokens
+        deviations = (values.var(0, correction=0) + least_variance).sqrt()
+        rows.append(_unit(torch.cat([values.mean(0), deviations])))
+    return torch.stack(rows)
+
+
 def stretch(canvas: Tensor, sides: Tensor) -> Tensor:
     size = canvas.shape[1]
     out = canvas.new_zeros(len(canvas), 3, size, size, dtype=torch.float64)
