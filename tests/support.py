@@ -1,7 +1,9 @@
 """Made-up data, and ways to look inside the private pass, for the tests of `vpntk_dist`."""
 
 import json
+import os
 import runpy
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -17,9 +19,12 @@ from vpntk_dist.privacy.calibration import Guarantee
 from vpntk_shards import open_shards, write_shards
 
 CLASSES = ("red", "green", "blue")
-PRESETS = ("vpntk", "paper", "features", "images", "painter", "dp-ntk", "dp-merf", "dp-hp", "pearl")
-#: Options for a release that takes a moment and has two rounds.
-SMALL = {"preset": "painter", "size": 8, "extractor": "none"}
+PRESETS = ("vpntk", "paper", "features", "images", "dp-ntk", "dp-merf", "dp-hp", "pearl")
+#: A preset that only the tests have. The variable brings it to the processes that they start, too.
+TWO_ROUNDS = "two-rounds"
+os.environ[registry.OUTSIDE] = str(Path(__file__).with_name("two_rounds.py"))
+#: Options for a release that takes a moment.
+SMALL = {"preset": TWO_ROUNDS, "size": 8, "extractor": "none"}
 #: Tests compare sums with a unit and without it. Under `replace`, views that never point apart have a gain.
 ONE_UNIT = Guarantee(1, adjacency="add-remove")
 
@@ -39,7 +44,7 @@ def make_shards(out, count=60, classes=CLASSES, shard_size=25, seed=0):
     return out
 
 
-def make_reader(shards, preset="painter", extractor="none", size=8, batch_size=16, workers=0, release=None, **compute):
+def make_reader(shards, preset=TWO_ROUNDS, extractor="none", size=8, batch_size=16, workers=0, release=None, **compute):
     """Later rounds follow `release`, or else a made-up one that is always the same."""
     shards = open_shards(shards)
     classes = shards.manifest.classes

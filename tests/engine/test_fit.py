@@ -54,7 +54,7 @@ def test_training_brings_the_painter_closer_to_its_release(tmp_path):
     assert json.loads((tmp_path / "model-40/model.json").read_text())["config"]["design"]["shapes"] == 16
 
 
-@pytest.mark.parametrize(("preset", "lr"), [("paper", 0.1), ("features", 1), ("painter", 10), ("pearl", 1)])
+@pytest.mark.parametrize(("preset", "lr"), [("paper", 0.1), ("features", 1), ("two-rounds", 10), ("pearl", 1)])
 def test_micro_batches_give_the_whole_batchs_gradient(preset, lr, release_of, tmp_path):
     for name, steps, micro_batch in [("start", 0, None), ("whole", 3, None), ("pieces", 3, 5)]:
         fit(release_of(preset), tmp_path / name, steps=steps, optimizer="sgd", lr=lr, micro_batch=micro_batch, **QUICK)
@@ -62,7 +62,7 @@ def test_micro_batches_give_the_whole_batchs_gradient(preset, lr, release_of, tm
     assert (whole - pieces).norm() < 1e-3 * (whole - start).norm()
 
 
-@pytest.mark.parametrize("preset", ["painter", "pearl"])
+@pytest.mark.parametrize("preset", ["two-rounds", "pearl"])
 def test_an_interrupted_fit_ends_like_an_unbroken_one(preset, release_of, tmp_path, monkeypatch):
     options, step, taken = {"steps": 6, "checkpoint_every": 2, **QUICK}, Trainer.step, []
     fit(release_of(preset), tmp_path / "unbroken", **options)
@@ -148,7 +148,7 @@ def test_each_loss_falls(loss, release_of, tmp_path):
     assert losses[-1] < 0.8 * losses[0]  # The noise sets a floor.
 
 
-@pytest.mark.parametrize("preset", ["features", "painter"])
+@pytest.mark.parametrize("preset", ["features", "two-rounds"])
 def test_a_generator_changes_the_samples(preset, release_of, tmp_path):
     for name, generator in [("plain", None), ("prompted", "procedural")]:
         fit(release_of(preset), tmp_path / name, steps=2, generator=generator, **QUICK)

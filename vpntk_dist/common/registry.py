@@ -7,7 +7,6 @@ import os
 import pkgutil
 import sys
 from collections.abc import Mapping
-from functools import partial
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ OUTSIDE = "VPNTK_METHODS"
 
 
 class Registry:
-    """An entry is an object, or what gives it on first use: its place as `module:name`, or a `partial`.
+    """An entry is an object, or its place as `module:name`, which is imported on first use.
 
     Names come from stored files too, so a name never chooses code that is not in the table.
     """
@@ -29,10 +28,12 @@ class Registry:
         self.what = what
         self.is_open = is_open
         self.entries: dict[str, Any] = {}
+        #: Entries that are no longer offered. They load, since stored files name them.
+        self.withdrawn: dict[str, Any] = {}
 
     def add(self, entries: Mapping[str, Any]) -> None:
         """A name keeps its meaning, since stored files rely on it."""
-        if taken := self.entries.keys() & entries.keys():
+        if taken := (self.entries | self.withdrawn).keys() & entries.keys():
             raise UserError(f"{self.what} {min(taken)!r} exists already. Give yours another name.")
         self.entries.update(entries)
 
@@ -42,11 +43,19 @@ class Registry:
         return list(self.entries)
 
     def load(self, name: str) -> Any:
+        if name not in self.withdrawn:
+            self.require_offered(name)
+        entry = (self.entries | self.withdrawn)[name]
+        return pkgutil.resolve_name(entry) if isinstance(entry, str) else entry
+
+    def require_offered(self, name: str) -> None:
+        """For whatever would begin something new under that name."""
+        if name in self.withdrawn:
+            raise UserError(
+                f"{self.what} {name} is no longer offered, though what was begun with it can be finished. "
+                f"Choose from: {', '.join(self.names())}."
+            )
         require_choice(self.what, name, self.names())
-        entry = self.entries[name]
-        if isinstance(entry, str):
-            return pkgutil.resolve_name(entry)
-        return entry() if isinstance(entry, partial) else entry
 
 
 PRESETS = Registry("--preset")

@@ -42,12 +42,6 @@ PROMPTS.add(_in("methods.images.blend", {"blend": "Blend"}))
 PRESETS.add(_in("methods.features.rounds", {"features": "FEATURES"}))
 PROMPTS.add(_in("methods.features.prompt", {"gaussian": "Gaussian"}))
 
-# painter
-PRESETS.add(_in("methods.painter.rounds", {"painter": "PAINTER"}))
-SIGNALS.add(_in("methods.painter.rounds", {"cosines": "Cosines", "spectrum": "Fine", "tints": "Tints"}))
-SIGNALS.add(_in("methods.painter.rounds", {"coarse": "Coarse", "style": "StyleSignal"}))
-PROMPTS.add(_in("methods.painter.prompt", {"painter": "Painter"}))
-
 # rivals
 PRESETS.add(_in("methods.rivals.embeddings", {"dp-ntk": "DP_NTK", "dp-merf": "DP_MERF"}))
 PRESETS.add(_in("methods.rivals.embeddings", {"dp-hp": "DP_HP", "pearl": "PEARL"}))
@@ -58,3 +52,9 @@ RIVALS.add(_in("methods.rivals.dp_sgd", {"dp-sgd": "RIVAL"}))
 RIVALS.add(_in("methods.rivals.dp_sinkhorn", {"dp-sinkhorn": "RIVAL"}))
 RIVALS.add(_in("methods.rivals.g_pate", {"g-pate": "RIVAL"}))
 RIVALS.add(_in("methods.rivals.ndpdc", {"ndpdc": "RIVAL"}))
+
+# Withdrawn: only stored releases, unfinished jobs and models name these.
+PRESETS.withdrawn |= _in("methods.painter.rounds", {"painter": "PAINTER"})
+SIGNALS.withdrawn |= _in("methods.painter.rounds", {"cosines": "Cosines", "spectrum": "Fine", "tints": "Tints"})
+SIGNALS.withdrawn |= _in("methods.painter.rounds", {"coarse": "Coarse", "style": "StyleSignal"})
+PROMPTS.withdrawn |= _in("methods.painter.prompt", {"painter": "Painter"})

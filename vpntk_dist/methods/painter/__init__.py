@@ -1,4 +1,4 @@
-"""The `painter` preset: a prompt network that paints each class from its style, its layout and its parts' moments.
+"""The withdrawn `painter` preset. It is here so that its stored releases finish and fit, and its models sample.
 
 Two rounds release each class's style s (mean and covariance), its mean spectrum T_y, its coarsest frequencies, and
 the moments of the pixels and of four layers of ResNet-18. With z standard normal, an image is
