@@ -24,6 +24,8 @@ COPY launch launch
 # The register of ledgers must outlast the container, or a spent budget is forgotten. So home is on the volume,
 # with the downloaded weights and the compiled kernels. PyTorch asks for a user's name, which a --user may lack.
 ENV HOME=/data/.vpntk-home USER=vpntk
+# By default, torch.compile keeps its code in the temporary folder, which goes with the container.
+ENV TORCHINDUCTOR_CACHE_DIR=/data/.vpntk-home/.cache/torchinductor
 RUN install --directory --owner 1000 /data
 WORKDIR /data
 USER 1000

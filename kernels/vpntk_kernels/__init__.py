@@ -9,13 +9,11 @@ computed, one row adds a vector of L2 norm at most its weight. A row that is not
 CPU tensors, "triton" runs Triton's interpreter. Triton is imported on first use.
 """
 
-import sys
-
 from vpntk_kernels.backend import fastest_dtype, uses_triton
 from vpntk_kernels.layers import layer_statistics
 from vpntk_kernels.module_ntk import module_ntk_sums
 from vpntk_kernels.moments import mean_sums, moment_sums
-from vpntk_kernels.ntk import network, ntk_sums
+from vpntk_kernels.ntk import ntk_sums
 from vpntk_kernels.ntk.network import Network
 from vpntk_kernels.outer import outer_sums, unpack_outer
 from vpntk_kernels.pixels import modulus, stretch
@@ -23,9 +21,6 @@ from vpntk_kernels.residual import residual_sums
 from vpntk_kernels.rounding import BLOCK_ROWS, true_fp32
 from vpntk_kernels.trials.comparison import Verdict, compare
 from vpntk_kernels.trials.search import tuning
-
-# The path that `Network` had in version 0.1.
-sys.modules[f"{__name__}.network"] = network
 
 __all__ = [
     "BLOCK_ROWS",

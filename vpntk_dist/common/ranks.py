@@ -19,7 +19,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from vpntk_dist.common.errors import SharedError, UserError
-from vpntk_dist.common.machine import free_shared_memory, local_ranks
+from vpntk_dist.common.launcher import local_rank, local_ranks, own_rank, world_size
+from vpntk_dist.common.machine import free_shared_memory, own_device
 from vpntk_dist.common.monitor import Monitor, Progress, phase
 from vpntk_dist.common.storage import digest
 from vpntk_shards import ShardError
@@ -65,8 +66,7 @@ class Ranks:
     @staticmethod
     def alone() -> "Ranks":
         """This process by itself, whatever started it."""
-        cuda = torch.cuda.is_available()
-        return Ranks(0, 1, torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu"))
+        return Ranks(0, 1, own_device())
 
     @staticmethod
     def join() -> "Ranks":
@@ -74,7 +74,7 @@ class Ranks:
         if _apart.get():
             return Ranks.alone()
         if not dist.is_initialized():
-            if int(os.environ.get("WORLD_SIZE", 1)) == 1 and not dist.is_torchelastic_launched():
+            if world_size() == 1 and not dist.is_torchelastic_launched():
                 return Ranks.alone()
             _start_group()
         size = dist.get_world_size()
@@ -197,8 +197,13 @@ def _outline(tensor: Tensor) -> Tensor:
 
 
 def _start_group() -> None:
-    if cuda := torch.cuda.is_available():
-        local = int(os.environ.get("LOCAL_RANK", 0))
+    if own_rank() >= world_size() or not (os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT")):
+        raise UserError(
+            f"RANK and WORLD_SIZE make this process rank {own_rank()} of {world_size()}, which needs a RANK below "
+            "WORLD_SIZE, a MASTER_ADDR and a MASTER_PORT. Start it with torchrun, or unset WORLD_SIZE to work alone."
+        )
+    if torch.cuda.is_available():
+        local = local_rank()
         if local >= torch.cuda.device_count():
             raise UserError(
                 f"There are more ranks on this node than its {torch.cuda.device_count()} GPUs. "
@@ -207,6 +212,7 @@ def _start_group() -> None:
         torch.cuda.set_device(local)
         if free_shared_memory() < NCCL_SHARED_BYTES * local_ranks():
             os.environ.setdefault("NCCL_SHM_DISABLE", "1")
+    cuda = own_device().type == "cuda"
     store, rank, size = next(dist.rendezvous("env://", timeout=TIMEOUT))
     store = dist.PrefixStore(_name_attempt(store, rank, size), store)
     backend = "cpu:gloo,cuda:nccl" if cuda else "gloo"

@@ -4,9 +4,12 @@ On a GPU the kernels are tuned for the step's shapes. A small step is then bound
 recorded once as a CUDA graph, and replayed.
 """
 
+import gc
 import logging
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +20,10 @@ from vpntk_dist.engine.fitting.training import Step, Trainer
 from vpntk_kernels import tuning
 
 logger = logging.getLogger("vpntk")
+T = TypeVar("T")
+#: PyTorch raises a plain RuntimeError for both, so only its words tell them from a real fault.
+_WAITS = "synchronizing CUDA operation"
+_NO_FIXED_ORDER = "does not have a deterministic implementation"
 
 
 def fastest_step(trainer: Trainer) -> Step:
@@ -24,7 +31,7 @@ def fastest_step(trainer: Trainer) -> Step:
         return trainer.step
     engine = trainer.engine
     is_whole = not trainer.ranks.has_group and len(trainer.pieces) == 1
-    if trainer.prompt.recordable and is_whole and isinstance(engine, DdpEngine) and not is_profiling():
+    if trainer.prompt.recordable and is_whole and isinstance(engine, DdpEngine):
         return _recorded(trainer, engine)
     is_tuned = False
 
@@ -44,13 +51,15 @@ def _recorded(trainer: Trainer, engine: DdpEngine) -> Step:
     rows = trainer.pieces[0]
     noise = trainer.noise(rows, 0).clone()
 
-    replay = as_graph(lambda: trainer.accumulate(lambda _: noise), engine.optimizer)
-    if replay is None:
-        return trainer.step
+    def gradients() -> Tensor:
+        engine.optimizer.zero_grad()  # A replay skips this, and overwrites the gradients in place.
+        return trainer.accumulate(lambda _: noise)
+
+    replay = as_graph(gradients, trainer.ranks.device)
 
     def step(number: int) -> Tensor:
         noise.copy_(trainer.noise(rows, number))
-        loss = replay()
+        loss = replay().clone()
         engine.optimizer.param_groups[0]["lr"] = trainer.learning_rate(number)
         engine.optimizer.step()
         return loss
@@ -58,32 +67,64 @@ def _recorded(trainer: Trainer, engine: DdpEngine) -> Step:
     return step
 
 
-def as_graph(backward: Callable[[], Tensor], optimizer: torch.optim.Optimizer) -> Callable[[], Tensor] | None:
-    """Record a function that leaves gradients with the optimiser and gives the loss. None if it cannot be recorded.
+def as_graph(work: Callable[[], T], device: torch.device, *, repeatable: bool = False) -> Callable[[], T]:
+    """A function that does `work`: on a GPU by replaying a CUDA graph, unless the work waits for the device.
 
-    A replay reads the same tensors, and overwrites the gradients in place, so they must never be cleared.
+    On a GPU `work` runs twice at once, to tune and warm up. A replay runs no Python. It reads the tensors that `work`
+    read, and overwrites those that it gave. With `repeatable`, convolutions and attention add in a fixed order.
     """
+    if device.type != "cuda":
+        return work
     side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         with tuning():
-            backward()
-        waits = _waits_for_device(backward)
+            work = _warmed_up(work, repeatable)
+        waits = _waits_for_device(work)
     torch.cuda.current_stream().wait_stream(side)
-    optimizer.zero_grad()
     if waits:
-        logger.debug("A step waits for the device, so it is not recorded as a CUDA graph.")
-        return None
+        logger.info("A step waits for the GPU, so it is not recorded as a CUDA graph.")
+    if waits or is_profiling():
+        return work
+    gc.collect()  # An old graph that was collected during the recording would spoil it.
     graph = torch.cuda.CUDAGraph()
     # Under torchrun, NCCL's own threads may call CUDA meanwhile, which would otherwise spoil the recording.
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-        loss = backward()
+        result = work()
 
-    def replay() -> Tensor:
+    def replay() -> T:
         graph.replay()
-        return loss.clone()
+        return result
 
     return replay
+
+
+def _warmed_up(work: Callable[[], T], repeatable: bool) -> Callable[[], T]:
+    """Run the work once, and give it in the form that ran."""
+    if repeatable:
+        ordered = _fixed_order()(work)
+        try:
+            ordered()
+            return ordered
+        except RuntimeError as error:
+            if _NO_FIXED_ORDER not in str(error):
+                raise
+            logger.info("A layer of this extractor adds in no fixed order on a GPU, so a seed's samples will vary.")
+    work()
+    return work
+
+
+@contextmanager
+def _fixed_order() -> Iterator[None]:
+    settings: Any = torch.utils.deterministic
+    with ExitStack() as stack:
+        was_on = torch.are_deterministic_algorithms_enabled()
+        warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+        stack.callback(torch.use_deterministic_algorithms, was_on, warn_only=warn_only)
+        stack.callback(setattr, settings, "fill_uninitialized_memory", settings.fill_uninitialized_memory)
+        torch.use_deterministic_algorithms(True)
+        settings.fill_uninitialized_memory = False  # Or every new tensor would be written twice.
+        yield
 
 
 def _waits_for_device(work: Callable[[], object]) -> bool:
@@ -93,7 +134,9 @@ def _waits_for_device(work: Callable[[], object]) -> bool:
         torch.cuda.set_sync_debug_mode("error")
         try:
             work()
-        except RuntimeError:
+        except RuntimeError as error:
+            if _WAITS not in str(error):
+                raise
             return True
         finally:
             torch.cuda.set_sync_debug_mode(before)
