@@ -4,7 +4,8 @@ strict: true
 # The built pages can then be read from disk, without a server.
 use_directory_urls: false
 exclude_docs: |
-  hooks.py
+  *.py
+  *.toml
   __pycache__/
 hooks: [docs/hooks.py]
 

@@ -4,15 +4,26 @@ import sys
 import pytest
 
 from support import charges
-from vpntk_dist.commands.cli import as_text
+from vpntk_dist.commands.cli import as_text, main
 
-SMALL = ("--size", 8, "--extractor", "none")
+SMALL = ("--preset", "images", "--size", 8, "--extractor", "none")
 
 
 def test_help_answers_without_torch():
     words = [sys.executable, "-X", "importtime", "-m", "vpntk_dist", "--help"]
     done = subprocess.run(words, capture_output=True, text=True, check=True)
     assert "embed" in done.stdout and " torch" not in done.stderr
+
+
+def test_help_puts_a_first_study_on_top_and_the_rivals_under_compare(capsys):
+    texts = {}
+    for name in ("run", "compare"):
+        with pytest.raises(SystemExit):
+            main([name, "--help"])
+        texts[name] = capsys.readouterr().out
+    first, rest = texts["run"].split("which --preset suits whom")
+    assert "--epsilon" in first and first.count("\n  --") <= 12 and "--kappa" in rest
+    assert "pearl" in texts["compare"] and "pearl" not in texts["run"] and "painter" not in "".join(texts.values())
 
 
 def test_the_five_steps_and_inspect(vpntk, folders, tmp_path, extractor, monkeypatch):
@@ -44,6 +55,7 @@ def test_the_five_steps_and_inspect(vpntk, folders, tmp_path, extractor, monkeyp
         ("embed shards --out new --epsilon nan", "--epsilon"),
         ("embed shards --out new --epsilon 1 --delta 1", "--delta"),
         ("embed shards --out new --epsilon 1 --preset best", "dp-merf"),
+        ("embed shards --out new --epsilon 1 --preset painter --extractor none", "no longer offered"),
         ("embed shards --out new --epsilon 1 --size 0", "--size"),
         ("embed shards --out shards --epsilon 1", "already exists"),
         ("fit shards --out new", "no release"),

@@ -1,6 +1,7 @@
 import dataclasses
 import inspect
 import json
+import runpy
 from pathlib import Path
 
 import numpy as np
@@ -9,16 +10,16 @@ import pytest
 import vpntk_dist
 from support import charges
 from vpntk_dist import UserError
-from vpntk_dist.commands import Result, commands
+from vpntk_dist.commands import COMMANDS, Result
 from vpntk_dist.commands.fit_settings import FitOptions
-from vpntk_dist.commands.reference import reference
 from vpntk_dist.commands.run.settings import RunSettings
 
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize(("name", "settings"), commands().items())
-def test_each_command_is_one_typed_function_of_its_settings(name, settings):
+@pytest.mark.parametrize("name", COMMANDS.names())
+def test_each_command_is_one_typed_function_of_its_settings(name):
+    settings = COMMANDS.load(name)
     function = getattr(vpntk_dist, name)
     assert name in dir(vpntk_dist) and f" import {name} as {name}\n" in Path(vpntk_dist.__file__).read_text()
     assert set(inspect.signature(function).parameters) == set(settings.settings())
@@ -26,8 +27,9 @@ def test_each_command_is_one_typed_function_of_its_settings(name, settings):
     assert all(f"    {field}: " in function.__doc__ for field in settings.settings())
 
 
-def test_the_page_of_settings_is_current():
-    assert (ROOT / "docs/reference/settings.md").read_text() == reference()
+def test_the_page_of_settings_and_the_measured_tables_are_current():
+    pages = runpy.run_path(ROOT / "docs/write.py")["pages"]()
+    assert [file.name for file, text in pages.items() if file.read_text() != text] == [], "Run python docs/write.py."
 
 
 def test_settings_are_frozen_checked_and_spelt_one_way():

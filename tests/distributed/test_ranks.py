@@ -6,7 +6,7 @@ from support import charges, exact_sums, flat, make_shards, weights_of
 from vpntk_dist import fit, sample
 from vpntk_dist.common.tensors import read_tensors
 
-EMBED = ("--epsilon", 1, "--preset", "painter", "--size", 8, "--extractor", "none")
+EMBED = ("--epsilon", 1, "--preset", "two-rounds", "--size", 8, "--extractor", "none")
 
 
 @pytest.mark.parametrize(("ranks", "count"), [(2, 60), (3, 60), (3, 5)])
@@ -21,7 +21,7 @@ def test_the_sums_do_not_depend_on_the_ranks(ranks, count, tmp_path, extractor):
         assert torch.allclose(flat(one), flat(many), rtol=0, atol=rounding)
 
 
-@pytest.mark.parametrize(("preset", "lr"), [("paper", 0.1), ("painter", 10)])
+@pytest.mark.parametrize(("preset", "lr"), [("paper", 0.1), ("two-rounds", 10)])
 def test_prompts_trained_with_sgd_agree_on_one_and_two_ranks(preset, lr, release_of, tmp_path):
     options = {"steps": 4, "optimizer": "sgd", "lr": lr, "batch_size": 24, "bank": 8}
     alone = {tmp_path / "start": options | {"steps": 0}, tmp_path / "one": options}

@@ -1,4 +1,3 @@
-import diffusers
 import numpy as np
 import pytest
 import torch
@@ -24,7 +23,7 @@ def fitted(tmp_path_factory):
     for number, (image, _) in enumerate(pictures(30, seed=5)):
         Image.fromarray((image * 0.8).astype(np.uint8)).save(folder / "public" / f"{number}.png")
     with public_data():
-        embed(make_shards(folder / "shards", 90), folder / "release", epsilon=1000, size=SIZE)
+        embed(make_shards(folder / "shards", 90), folder / "release", epsilon=1000, preset="images", size=SIZE)
     public = {"generator": f"folder:{folder / 'public'}", "generator_is_public": True}
     fit(folder / "release", folder / "model", prompt="blend", steps=25, batch_size=12, lr=0.05, **public)
     return folder
@@ -44,22 +43,14 @@ def test_the_release_labels_and_tones_an_unlabelled_folder(fitted, tmp_path):
     assert str(fitted) not in (fitted / "model" / "model.json").read_text()
 
 
-def test_samples_pass_through_an_autoencoder_and_repeat(fitted, tmp_path):
-    blocks = {"down_block_types": ("DownEncoderBlock2D",) * 2, "up_block_types": ("UpDecoderBlock2D",) * 2}
-    diffusers.AutoencoderKL(block_out_channels=(8, 8), norm_num_groups=4, **blocks).save_pretrained(tmp_path / "vae")
-    first, second = (sampled(fitted, tmp_path / name, autoencoder=tmp_path / "vae")[0] for name in "ab")
-    assert torch.equal(first, second) and not torch.equal(first, sampled(fitted, tmp_path / "c")[0])
-    assert len(first.unique(dim=0)) == 12
+def test_samples_differ_and_repeat(fitted, tmp_path):
+    first, second = (sampled(fitted, tmp_path / name)[0] for name in "ab")
+    assert torch.equal(first, second) and len(first.unique(dim=0)) == 12
 
 
-def test_mistakes_are_named(fitted, tmp_path, release_of):
+def test_it_needs_public_images(fitted, tmp_path):
     with pytest.raises(UserError, match="--generator"):
         fit(fitted / "release", tmp_path / "model", prompt="blend")
-    with pytest.raises(UserError, match="Cannot load the autoencoder"):
-        sampled(fitted, tmp_path / "synthetic", autoencoder=fitted / "public")
-    fit(release_of("dp-merf"), tmp_path / "model", steps=0)
-    with pytest.raises(UserError, match="--prompt blend"):
-        sampled(tmp_path, tmp_path / "synthetic", autoencoder="any")
 
 
 def test_pictures_are_averaged_only_where_they_agree():

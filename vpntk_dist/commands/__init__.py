@@ -4,11 +4,11 @@ A settings class is the one source of the flags, the Python signature and `docs/
 """
 
 import functools
-import os
 from collections.abc import Callable
 from inspect import get_annotations, getdoc, signature
 from typing import Any, ClassVar, ParamSpec, Self, TypeVar, get_type_hints
 
+from vpntk_dist.common.launcher import world_size
 from vpntk_dist.common.options import Options
 from vpntk_dist.common.registry import Registry
 
@@ -75,7 +75,7 @@ def command(settings: Callable[P, S]) -> Callable[[Callable[[S], R]], Callable[P
             def build() -> S:
                 return kind.from_call(*arguments, **keywords)
 
-            if not kind.on_all_ranks or int(os.environ.get("WORLD_SIZE", 1)) == 1:
+            if not kind.on_all_ranks or world_size() == 1:
                 return function(build())
             from vpntk_dist.common.ranks import Ranks
 
@@ -89,7 +89,3 @@ def command(settings: Callable[P, S]) -> Callable[[Callable[[S], R]], Callable[P
         return call
 
     return decorate
-
-
-def commands() -> dict[str, type[Command]]:
-    return {name: COMMANDS.load(name) for name in COMMANDS.names()}

@@ -1,30 +1,24 @@
-"""The `vpntk` command: flags from each settings class, a call of the function of the same name, and its result."""
+"""The `vpntk` command: a call of the function of the same name, and its result in a terminal."""
 
-import argparse
-import csv
-import inspect
 import json
 import logging
 import os
 import pkgutil
-import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
-from dataclasses import MISSING
-from importlib.metadata import version
-from typing import Any, NoReturn, get_args
+from typing import Any
 
 from tabulate import tabulate
 
-from vpntk_dist.commands import Command, commands
+from vpntk_dist.commands import COMMANDS
+from vpntk_dist.commands.parser import MISTAKE, make_parser
 from vpntk_dist.common.errors import SharedError, UserError
-from vpntk_dist.common.options import Setting
+from vpntk_dist.common.launcher import own_rank
 from vpntk_shards import ShardError
 
-# Exit statuses, besides 0.
+# Exit statuses, besides 0 and that of a mistake.
 _FAILED_CHECK = 1
-_MISTAKE = 2
 _INTERRUPTED = 130
 #: A longer list is cut short in a terminal.
 _LONGEST_LIST = 12
@@ -32,9 +26,9 @@ _LONGEST_LIST = 12
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = vars(make_parser().parse_args(argv))
-    settings = commands()[options.pop("command")]
+    settings = COMMANDS.load(options.pop("command"))
     as_json = options.pop("json", False)
-    is_main = int(os.environ.get("RANK", 0)) == 0
+    is_main = own_rank() == 0
     if not is_main and not settings.on_all_ranks:
         return 0
     try:
@@ -42,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             result = pkgutil.resolve_name(settings.function)(**options)
     except (UserError, ShardError, OSError) as error:
         _report(error, is_main)
-        return _MISTAKE
+        return MISTAKE
     except KeyboardInterrupt:
         return _INTERRUPTED
     if is_main:
@@ -89,82 +83,9 @@ def _leave_ranks() -> None:
         sys.modules["vpntk_dist.common.ranks"].leave()
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(_MISTAKE, f"{self.prog}: {message}. See {self.prog} --help.\n")
-
-
-def make_parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="vpntk", description="Differentially private synthetic images from one noisy embedding.")
-    parser.add_argument("--version", action="version", version=f"vpntk {version('vpntk')}")
-    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for name, kind in commands().items():
-        text = summary(kind)
-        sub = subparsers.add_parser(
-            name, help=text, description=text, argument_default=argparse.SUPPRESS, allow_abbrev=False
-        )
-        sub._negative_number_matcher = re.compile(r"-\.?\d")  # So that -1000,1000 is a value, and not a flag.
-        for setting in flags(kind):
-            _add(sub, setting)
-        sub.add_argument("--json", action="store_true", help="print one JSON object")
-    return parser
-
-
-def summary(kind: type[Command]) -> str:
-    return str(inspect.getdoc(kind)).splitlines()[0]
-
-
-def flags(kind: type[Command]) -> list[Setting]:
-    """Arguments, the output and ε first. The rest are in the order of the classes that declare them."""
-    settings = kind.settings()
-    declared = [name for base in kind.__mro__ for name in inspect.get_annotations(base)]
-    arguments = [name for name, setting in settings.items() if setting.option.form == "argument"]
-    names = dict.fromkeys([*arguments, "out", "epsilon", *declared])
-    return [settings[name] for name in names if name in settings and settings[name].option.form != "python"]
-
-
-def default_text(setting: Setting) -> str:
-    value = setting.default
-    if value is MISSING or value is None or value is False:
-        return ""
-    if isinstance(value, tuple):
-        return ",".join(map(str, value))
-    return f"{value:g}" if isinstance(value, float) else str(value)
-
-
-def _add(parser: argparse.ArgumentParser, setting: Setting) -> None:
-    about = setting.option
-    kind = setting.kinds[0]
-    default = default_text(setting)
-    text = f"{about.text} (default {default})" if default else about.text
-    common: dict[str, Any] = {"help": text.replace("%", "%%")}
-    if kind is bool:
-        parser.add_argument(setting.flag, action="store_true", **common)
-    elif about.repeated:
-        parser.add_argument(setting.flag, metavar=about.metavar, action="append", **common)
-    elif about.form == "argument":
-        count: Any = None if setting.default is MISSING else "?"
-        if get_args(kind):
-            count = "+"
-        parser.add_argument(setting.name, metavar=about.metavar, nargs=count, **common)
-    else:
-        read = _list_of(get_args(kind)[0]) if get_args(kind) else kind
-        parser.add_argument(
-            setting.flag, metavar=about.metavar, type=read, required=setting.default is MISSING, **common
-        )
-
-
-def _list_of(kind: Any) -> Callable[[str], list[Any]]:
-    read = kind if kind in (int, float) else str
-
-    def values(text: str) -> list[Any]:
-        return [read(item.strip()) for item in next(csv.reader([text], skipinitialspace=True), [])]
-
-    return values
-
-
 def as_text(result: dict[str, Any]) -> str:
-    return "\n".join(_lines(result, ""))
+    """A result that has a `summary` shows those lines alone."""
+    return "\n".join(map(_shown, result["summary"]) if "summary" in result else _lines(result, ""))
 
 
 def _lines(mapping: dict[str, Any], indent: str) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""The default preset: a model of how each class looks, whose samples the release's classifier then steers.
+"""The `images` preset: a model of how each class looks, whose samples the release's classifier then steers.
 
 An image is split into traits t (colour and texture, about 16 numbers) and a layout ℓ (its half-whitened cosine
 spectrum, of norm 1). Five rounds release noisy sums, each set up from those before it, which give for class y:

@@ -20,7 +20,6 @@ from vpntk_dist.engine.extractors import resize
 from vpntk_dist.engine.fitting.denoise import shrink_classes
 from vpntk_dist.engine.objective import Objective
 from vpntk_dist.engine.prompts import Context, Prompt, Settings, require_views
-from vpntk_dist.generators.autoencoder import Autoencoder
 from vpntk_dist.generators.drawing import survey
 from vpntk_dist.methods.images import blending
 from vpntk_dist.methods.images.canvas import DETAIL_SIDE
@@ -64,7 +63,6 @@ class Blend(Prompt):
             self.register_buffer(name, torch.zeros(count, 3, side, side, dtype=torch.uint8))
         self.register_buffer("starts", torch.zeros(classes + 1, dtype=torch.int64))
         self.register_buffer("nearest", torch.zeros(count, _NEAREST, dtype=torch.int64))
-        self._autoencoder: Autoencoder | None = None
 
     @classmethod
     def start(cls, context: Context) -> Self:
@@ -72,7 +70,8 @@ class Blend(Prompt):
             raise UserError("--prompt blend needs public images. Give --generator folder:PATH, or leave --prompt out.")
         require_views(context.release, "blend", TRAITS_CENTRE)
         release = context.release
-        state = context.ranks.main(lambda: _sorted_bank(context))
+        batches = list(survey(context, release.recipe.size))
+        state = context.ranks.main(lambda: _sorted_bank(context, batches))
         prompt = cls({"classes": len(release.classes), "size": release.recipe.size, "images": len(state["images"])})
         prompt.load_state_dict(state, strict=False, assign=True)
         return prompt
@@ -90,9 +89,6 @@ class Blend(Prompt):
     def bank_images(self) -> Tensor:
         return self.thumbnails
 
-    def use_autoencoder(self, name: str, device: torch.device) -> None:
-        self._autoencoder = Autoencoder(name, device)
-
     def forward(self, labels: Tensor, noise: Tensor) -> Tensor:
         place, order, spread = noise.float().split(self.sizes, 1)
         count = self.starts.diff()[labels]
@@ -105,10 +101,7 @@ class Blend(Prompt):
         shares = (spread * _SHARE_SPREAD).exp()
         shares[:, 0] *= _FIRST_SHARE
         weights = blending.agreement(groups, shares)
-        if self._autoencoder is None:
-            return self._toned(blending.mix(groups, weights), labels)
-        latents = self._autoencoder.encode(groups.flatten(0, 1)).unflatten(0, rows.shape)
-        return self._toned(self._autoencoder.decode(blending.mix(latents, weights), self.config["size"]), labels)
+        return self._toned(blending.mix(groups, weights), labels)
 
     def _toned(self, images: Tensor, labels: Tensor) -> Tensor:
         mean = images.mean((2, 3), keepdim=True)
@@ -120,17 +113,14 @@ class Blend(Prompt):
     def micro_batch(self, device: torch.device) -> int:
         if self.training:
             return _TRAINING_ROWS
-        if self._autoencoder and device.type == "cpu":
-            return 1
         return math.ceil(super().micro_batch(device) / _IMAGES_IN_A_ROW)
 
 
-def _sorted_bank(context: Context) -> Tensors:
+def _sorted_bank(context: Context, batches: list[Tensor]) -> Tensors:
     release = context.release
     size = release.recipe.size
     device = context.ranks.device
     classifier = Classifier.from_release(release).to(device)
-    batches = list(survey(context, size))
     # The private images' mean, in the first signal that the classifier reads.
     means, _ = release.mean(classifier.shape.design.parts[0].means[0])
     usual = F.normalize(means.float().mean(0), dim=0).to(device)

@@ -1,7 +1,6 @@
 """One picture from a few that are alike: their mean where their shapes agree, and the first of them elsewhere.
 
-A simple mean shows every edge that only one picture has as a ghost. Widths below are fractions of the side, so the
-same rule serves pixels and an autoencoder's latents.
+A simple mean shows every edge that only one picture has as a ghost. Widths below are fractions of the side.
 """
 
 import torch
