@@ -14,11 +14,13 @@ def filled():
 
 @pytest.fixture
 def bank(filled):
-    def fill(label):
+    def fill(label, number):
         filled.append(label)
         return (10 * label + torch.arange(4, dtype=torch.uint8))[:, None, None, None].expand(4, 3, 2, 2)
 
-    return lambda classes=5, fill=fill: CachedGenerator("key", fill, classes, torch.device("cpu"))
+    return lambda classes=5, fill=fill, sizes=(4,): CachedGenerator(
+        "key", fill, list(sizes), classes, torch.device("cpu")
+    )
 
 
 def test_classes_are_filled_when_first_asked_for(bank, filled, draw):
@@ -49,16 +51,28 @@ def test_concurrent_readers_fill_once(bank, filled, draw):
     assert filled == [2] and all(torch.equal(first, other) for other in others)
 
 
+def test_two_readers_of_one_class_sample_its_batches_at_once(bank, draw):
+    both_at_work = Barrier(2, timeout=30)
+
+    def fill(label, number):
+        both_at_work.wait()
+        return torch.full((4, 3, 2, 2), 1 + number, dtype=torch.uint8)
+
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(draw, [bank(fill=fill, sizes=(4, 4)) for _ in range(2)], [[2] * 20] * 2)
+    assert torch.equal(first, second) and len(first.unique()) == 2
+
+
 def test_a_failed_fill_leaves_no_bank_and_no_held_lock(bank, filled, draw):
     with pytest.raises(ZeroDivisionError):
-        draw(bank(fill=lambda label: 1 / 0), [2])
+        draw(bank(fill=lambda *batch: 1 / 0), [2])
     draw(bank(), [2])
     assert filled == [2]
 
 
-def test_a_damaged_file_is_filled_again(bank, filled, draw, cache, caplog):
+def test_a_damaged_file_is_filled_again(bank, filled, draw, cache):
     first = draw(bank(), [2])
-    file = cache / "vpntk/banks/key/2.safetensors"
+    file = cache / "vpntk/banks/key/2-0.safetensors"
     file.write_bytes(file.read_bytes()[:-5])
     assert torch.equal(first, draw(bank(), [2]))
-    assert filled == [2, 2] and "damaged" in caplog.text
+    assert filled == [2, 2]

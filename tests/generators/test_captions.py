@@ -1,6 +1,7 @@
 """Text-to-image pipelines, through a tiny Stable Diffusion with random weights."""
 
 import json
+import shutil
 import string
 
 import diffusers
@@ -10,7 +11,7 @@ import transformers
 
 from support import CLASSES, make_shards
 from vpntk_dist import UserError, run
-from vpntk_dist.generators import load_generator, map_labels
+from vpntk_dist.generators import diffusion, load_generator, map_labels
 
 CPU = torch.device("cpu")
 
@@ -60,6 +61,36 @@ def test_each_class_is_drawn_from_its_own_caption(name, draw):
     assert not torch.equal(first, drawn(["cat", "dog"], options="&precision=bf16"))
 
 
+@pytest.mark.parametrize(
+    ("folder", "file", "old", "new", "sign"),
+    [
+        ("SD-Turbo", "model_index.json", "", "", "name"),
+        ("models--owner--sdxl-lightning/snapshots/1", "model_index.json", "", "", "name"),
+        ("model", "scheduler/scheduler_config.json", "leading", "trailing", "scheduler"),
+        ("model", "model_index.json", "DDIMScheduler", "LCMScheduler", "scheduler"),
+    ],
+)
+def test_a_distilled_model_is_refused_until_it_has_steps_and_guidance(name, tmp_path, folder, file, old, new, sign):
+    copy = shutil.copytree(name.removeprefix("diffusers:").partition("?")[0], tmp_path / folder)
+    (copy / file).write_text((copy / file).read_text().replace(old, new))
+    for options in "", "?steps=1":
+        with pytest.raises(UserError, match=f"By its {sign}.*steps=1&guidance=0"):
+            load_generator(f"diffusers:{copy}{options}", CPU, 8, CLASSES)
+    assert load_generator(f"diffusers:{copy}?steps=1&guidance=0", CPU, 8, CLASSES).classes == len(CLASSES)
+
+
+def test_a_pipeline_for_few_steps_gets_its_own_number():
+    pipeline = object.__new__(diffusers.LatentConsistencyModelPipeline)
+    assert diffusion._steps(diffusion._Request.parse("owner/LCM_model"), pipeline) == 4
+
+
+def test_a_gpu_samples_in_half_precision():
+    card = torch.device("meta")
+    assert diffusion._usual_dtype({"text_encoder": [], "unet": []}, card) == torch.bfloat16
+    assert diffusion._usual_dtype({"unet": []}, card) == torch.float16
+    assert diffusion._usual_dtype({"unet": []}, CPU) == torch.float32
+
+
 def test_a_survey_covers_every_caption(name, cache):
     generator = load_generator(name, CPU, 8, CLASSES)
     assert sum(map(len, generator.survey(3, torch.Generator()))) == 3
@@ -86,12 +117,12 @@ def test_mistakes_are_named(name, options, caption, message):
 def test_a_pipeline_that_gives_no_picture_fails_before_the_charge(tmp_path, changes, message):
     name = save_pipeline(tmp_path / "pipeline", **changes)
     with pytest.raises(UserError, match=message):
-        run(make_shards(tmp_path / "shards"), tmp_path / "out", epsilon=10, size=8, generator=name)
+        run(make_shards(tmp_path / "shards"), tmp_path / "out", epsilon=10, preset="images", size=8, generator=name)
     assert not (tmp_path / "shards/ledger.json").exists()
 
 
 def test_run_starts_from_captions_and_reports_nearness(name, tmp_path, cache):
-    options = {"epsilon": 100, "size": 8, "steps": 1, "count": 12, "generator": name}
+    options = {"epsilon": 100, "preset": "images", "size": 8, "steps": 1, "count": 12, "generator": name}
     shards = make_shards(tmp_path / "shards")
     run(shards, tmp_path / "out", caption="a {class} thing", **options)
     origin = json.loads((tmp_path / "out/public/synthetic/manifest.json").read_text())["extra"]

@@ -61,7 +61,7 @@ def test_conditional_pipelines_repeat_warm_or_cold(save, load, draw, cache, buil
     state = torch.get_rng_state()
     cold = draw(generator, [2, 0, 2])
     assert generator.classes == classes and torch.equal(state, torch.get_rng_state())
-    assert sorted(file.stem for file in cache.rglob("*.safetensors")) == ["0", "2"]
+    assert sorted(file.stem for file in cache.rglob("*.safetensors")) == ["0-0", "2-0"]
     assert torch.equal(cold, draw(load(name), [2, 0, 2]))
     shutil.rmtree(cache)
     draw(load(name), [0])  # Fill in another order.

@@ -63,4 +63,4 @@ def test_a_survey_holds_each_readable_file_once(load, tmp_path):
         return images[:, 0, 0, 0].mul(255).round().tolist()
 
     assert sorted(survey(1000)) == list(range(70))
-    assert survey(66) == survey(1000)[:66]
+    assert survey(66) == survey(1000)[:65]  # The broken file is among them.

@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from vpntk_dist.common.errors import UserError
-from vpntk_dist.generators import paths_read
+from vpntk_dist.generators import own_weights, paths_read
 
 PLUGIN = """
 import torch
@@ -83,3 +83,9 @@ def test_a_name_tells_which_paths_it_reads(tmp_path):
     assert paths_read(f"diffusers:{tmp_path}?steps=2") == [tmp_path]
     assert paths_read(f"icgan:{tmp_path}?instances={instances}") == [tmp_path, instances]
     assert paths_read("procedural") == paths_read("diffusers:google/ddpm-cifar10-32") == paths_read("tints:Tints") == []
+    assert (
+        own_weights(f"icgan:{tmp_path}?instances={instances}")
+        == own_weights(f"diffusers:{tmp_path}")
+        == [str(tmp_path)]
+    )
+    assert own_weights("tints:Tints") == ["tints:Tints"] and own_weights(f"folder:{tmp_path}") == []

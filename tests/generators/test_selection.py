@@ -4,11 +4,13 @@ import pytest
 import torch
 from PIL import Image
 
-from support import CLASSES, pictures
+from distributed.workers import on_ranks
+from generators.ranks_drawing import draws_its_share
+from support import pictures
 from vpntk_dist import fit
 from vpntk_dist.classifier.model import Classifier
 from vpntk_dist.common.tensors import read_tensors
-from vpntk_dist.generators import nearness, select_bank
+from vpntk_dist.generators import nearness
 from vpntk_dist.release.release import Release
 
 
@@ -19,25 +21,8 @@ def saved(folder, count, classes=3):
     return f"folder:{folder}"
 
 
-def colours(images):
-    return images.float().mean((2, 3))
-
-
 def noise(count, seed, side=16):
     return torch.randint(256, (count, 3, side, side), generator=torch.Generator().manual_seed(seed), dtype=torch.uint8)
-
-
-def test_each_class_gets_its_surest_images(tmp_path):
-    banks = select_bank(saved(tmp_path / "public", 30), CLASSES, 8, 0, None, colours, keep=6)
-    for label, bank in enumerate(banks):
-        assert bank.shape == (6, 3, 8, 8) and bank.dtype == torch.uint8
-        chances = colours(bank / 255).softmax(1)
-        assert (chances.argmax(1) == label).all() and (chances[:, label].diff() <= 0).all()
-
-
-def test_a_class_that_the_bank_lacks_is_named_and_gets_a_few(tmp_path, caplog):
-    banks = select_bank(saved(tmp_path / "public", 20, classes=2), CLASSES, 8, 0, None, colours)
-    assert list(map(len, banks)) == [10, 10, 4] and "'blue'" in caplog.text
 
 
 def test_the_default_prompt_selects_through_the_extractor(tmp_path, release_of):
@@ -69,3 +54,7 @@ def test_flat_images_and_a_bank_of_one_give_finite_figures():
         "near_copies": 0,
         "within_bank": None,
     }
+
+
+def test_two_ranks_each_draw_half_of_the_same_bank():
+    assert on_ranks(2, draws_its_share) == [0, 0]

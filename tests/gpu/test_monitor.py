@@ -17,27 +17,9 @@ def clock(monkeypatch, caplog):
     clock = SimpleNamespace(now=0.0)
     clock.monotonic = clock.perf_counter = clock.time = lambda: clock.now
     monkeypatch.setattr(monitor, "time", clock)
+    monkeypatch.setattr("tqdm.std.time", clock.time)
     caplog.set_level(logging.INFO, "vpntk")
     return clock
-
-
-@pytest.mark.parametrize(
-    ("seconds", "after", "estimate"),
-    [
-        ([52] * 120, 1, "about 1.7 hours more: 119 to go at 52 s per step"),
-        ([20] + [1] * 300, 4, "about 5 min more: 297 to go at 1 s per step"),
-        ([20] + [0.01] * 400, None, None),
-    ],
-)
-def test_long_work_gets_one_early_estimate(seconds, after, estimate, clock, caplog):
-    printed = []
-    with Progress("fit", len(seconds), "step") as progress:
-        for step, taken in enumerate(seconds, 1):
-            clock.now += taken
-            progress.update()
-            printed += [(step, message) for message in caplog.messages if "will take" in message]
-            caplog.clear()
-    assert printed == ([(after, f"fit will take {estimate}.")] if estimate else [])
 
 
 def test_a_pipe_gets_a_line_every_few_seconds(clock, caplog):
@@ -45,10 +27,19 @@ def test_a_pipe_gets_a_line_every_few_seconds(clock, caplog):
         for step in range(1, 13):
             clock.now += 1
             progress.update(loss=torch.tensor(1 / step))
-    assert [re.sub(r"memory .* GiB", "memory", line) for line in caplog.messages if "will take" not in line] == [
-        "fit: step 5 of 12, loss 0.2, 128 images/s, memory, 7 s left",
-        "fit: step 10 of 12, loss 0.1, 128 images/s, memory, 2 s left",
+    assert [re.sub(r"memory .* GiB", "memory", line) for line in caplog.messages] == [
+        "fit: step 5 of 12, loss 0.2, 128 images/s, memory, 00:07 left",
+        "fit: step 10 of 12, loss 0.1, 128 images/s, memory, 00:02 left",
     ]
+
+
+def test_a_terminal_gets_a_bar_whose_figures_are_read_only_when_it_is_drawn(clock, caplog, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    with Progress("fit", 2, "step") as progress:
+        progress.update(loss=None)
+        clock.now += 2
+        progress.update(1.3, loss=0.5)
+    assert "fit: step 2 of 2, loss 0.5, 1.00 steps/s" in capsys.readouterr().err and not caplog.messages
 
 
 @pytest.mark.parametrize("private", [False, True])

@@ -10,9 +10,12 @@ Without a `Monitor`, progress is still shown, and phases cost nothing. None of i
 """
 
 import functools
+import io
 import logging
+import math
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,6 +24,7 @@ from typing import Any, Literal, ParamSpec, Self, TypeVar, get_args
 import psutil
 import torch
 from torch import Tensor
+from torch.profiler import ProfilerAction
 from torch.utils._pytree import tree_leaves
 from tqdm import tqdm
 
@@ -29,17 +33,14 @@ P = ParamSpec("P")
 R = TypeVar("R")
 Phase = Literal["decoding", "extractor", "kernels", "all_reduce", "writing", "other"]
 
-#: The time between two lines of progress, two points of a curve, and two grids of samples.
+#: The time between two drawings of a bar, two lines of progress, two points of a curve, and two grids of samples.
+BAR_SECONDS = 1.0
 LINE_SECONDS = 5.0
 POINT_SECONDS = 1.0
 GRID_SECONDS = 30.0
 GRID_IMAGES = 64
-#: Work is timed for this long before its estimate is printed.
-TIMED_SECONDS = 3.0
-#: The first update follows compilation and start-up, so it is timed only if it takes longer than they do.
-START_SECONDS = 30.0
-#: A trace covers this much of the work. All of it could take gigabytes.
-TRACE_SECONDS = 3.0
+#: A trace covers this many updates of the progress. All of the work could take gigabytes.
+TRACED_UPDATES = 3
 
 _monitor: "Monitor | None" = None
 
@@ -86,8 +87,31 @@ class Monitor:
             self.writer.add_images(name, grid, step, walltime=self._opened if self.private else None)
 
 
+class _Bar(tqdm):  # type: ignore[type-arg]
+    """Its figures are read only when it is shown, so the device is not stalled. Off a terminal, it is logged."""
+
+    def __init__(self, images: float | None, **options: Any) -> None:
+        self.images = images
+        self.figures: dict[str, float | Tensor] = {}
+        self.is_drawn = sys.stderr.isatty()
+        every = BAR_SECONDS if self.is_drawn else LINE_SECONDS
+        file = sys.stderr if self.is_drawn else io.StringIO()
+        super().__init__(**options, file=file, mininterval=every, delay=every, miniters=0, leave=False)
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> Any:
+        if msg is None:
+            parts = [f"{name} {float(value):.4g}" for name, value in self.figures.items()]
+            speed = (self.format_dict["rate"] or 0) * (self.images or 1)
+            parts.append(f"{speed:,.{0 if speed >= 100 else 2}f} {'image' if self.images else self.unit}s/s")
+            parts += [f"{name.replace('_', ' ')} {size:.2f} GiB" for name, size in _memory().items()]
+            self.set_postfix_str(", ".join(parts), refresh=False)
+            if not self.is_drawn:
+                logger.info("%s", str(self))
+        return super().display(msg, pos)
+
+
 class Progress:
-    """A bar on a terminal, and elsewhere a line every few seconds. Longer work starts with an estimate."""
+    """A bar on a terminal, and elsewhere a line every few seconds. It feeds the monitor's curves and its trace."""
 
     def __init__(
         self,
@@ -102,18 +126,14 @@ class Progress:
         """Only work whose units take an `even` time each gets an estimate. `images` is how many one unit holds."""
         self.name = name
         self.total = total
-        self.unit = unit
         self.done: float = initial
-        self._shown = shown
-        self._images = images
-        self._has_bar = shown and sys.stderr.isatty() and logger.level < logging.ERROR
-        self._bar = tqdm(desc=name, total=total, unit=unit, initial=initial, leave=False, disable=not self._has_bar)
-        self._is_warm = False
-        self._is_even = even
-        self._needs_estimate = even
-        start: tuple[float, float] = (time.monotonic(), initial)
-        #: When each kind of report was last made, and how much was done by then.
-        self._last = dict.fromkeys(("estimate", "line", "point", "grid"), start)
+        line = "{desc}: {unit} {n:,.0f} of {total:,}{postfix}" + ", {remaining} left" * even
+        layout = line + " |{bar}|" * sys.stderr.isatty()
+        hidden = not shown or logger.level >= logging.ERROR
+        self._bar = _Bar(images, desc=name, total=total, unit=unit, initial=initial, bar_format=layout, disable=hidden)
+        self._images = images or 1
+        self._point = time.monotonic(), self.done
+        self._next_point = self._next_grid = -math.inf
 
     def __enter__(self) -> Self:
         if profile := _profile():
@@ -124,64 +144,29 @@ class Progress:
         self._bar.close()
 
     def update(self, units: float = 1, samples: Tensor | None = None, **figures: float | Tensor) -> None:
-        """`samples` are the latest images. A tensor is read only when it is reported, so the device is not stalled."""
-        self._bar.update(int(self.done + units) - int(self.done))
+        """`samples` are the latest images."""
         self.done += units
-        if not self._shown:
-            return
-        is_last = self.done >= self.total
-        if self._needs_estimate and not is_last:
-            self._estimate()
-        if rate := self._rate_if_due("line", LINE_SECONDS):
-            self._say(rate, figures)
+        self._bar.figures = figures
+        self._bar.update(min(self.done, self.total) - self._bar.n)
         if _monitor is not None and _monitor.writer is not None and not _monitor.private:
-            self._plot(_monitor, samples, figures, is_last or not self._is_warm)
-        if profile := _profile():
-            profile.advance(has_more=not is_last)
-        self._is_warm = True
+            self._plot(_monitor, samples, figures)
+        if (profile := _profile()) and self.done < self.total:
+            profile.advance()
 
-    def _rate_if_due(self, report: str, every: float) -> float | None:
-        """Units a second since the last such report, if that was long enough ago."""
+    def _plot(self, monitor: Monitor, samples: Tensor | None, figures: dict[str, float | Tensor]) -> None:
         now = time.monotonic()
-        then, done = self._last[report]
-        if now - then < every or now == then or self.done == done:
-            return None
-        self._last[report] = (now, self.done)
-        return (self.done - done) / (now - then)
-
-    def _estimate(self) -> None:
-        if not self._is_warm and time.monotonic() - self._last["estimate"][0] < START_SECONDS:
-            self._last["estimate"] = (time.monotonic(), self.done)
-        elif rate := self._rate_if_due("estimate", TIMED_SECONDS):
-            self._needs_estimate = False
-            left = self.total - self.done
-            if left / rate > LINE_SECONDS:
-                pace = f"{left:,.0f} to go at {1 / rate:.2g} s per {self.unit}"
-                with self._bar.external_write_mode():
-                    logger.info("%s will take about %s more: %s.", self.name, _duration(left / rate), pace)
-
-    def _say(self, rate: float, figures: dict[str, float | Tensor]) -> None:
-        parts = [f"{name} {float(value):.4g}" for name, value in figures.items()]
-        speed = rate * (self._images or 1)
-        parts.append(f"{speed:,.{0 if speed >= 100 else 2}f} {'image' if self._images else self.unit}s/s")
-        parts += [f"{name.replace('_', ' ')} {size:.2f} GiB" for name, size in _memory().items()]
-        if self._has_bar:
-            self._bar.set_postfix_str(", ".join(parts))
-        else:
-            place = f"{self.unit} {int(self.done):,} of {self.total:,}"
-            if self._is_even and self.done < self.total:
-                parts.append(f"{_duration((self.total - self.done) / rate)} left")
-            logger.info("%s: %s", self.name, ", ".join([place, *parts]))
-
-    def _plot(self, monitor: Monitor, samples: Tensor | None, figures: dict[str, float | Tensor], now: bool) -> None:
-        step = int(self.done)
-        if rate := self._rate_if_due("point", 0 if now else POINT_SECONDS):
-            points = figures | {"images_per_s": rate * (self._images or 1)}
+        then, done = self._point
+        is_last = self.done >= self.total
+        if now > then and (is_last or now >= self._next_point):
+            self._point = now, self.done
+            self._next_point = now + POINT_SECONDS
+            points = figures | {"images_per_s": (self.done - done) * self._images / (now - then)}
             points |= {f"{name}_gib": size for name, size in _memory().items()}
             for name, value in points.items():
-                monitor.record(f"{self.name}/{name}", step, float(value))
-        if samples is not None and self._rate_if_due("grid", 0 if now else GRID_SECONDS):
-            monitor.show(f"{self.name}/samples", step, samples)
+                monitor.record(f"{self.name}/{name}", int(self.done), float(value))
+        if samples is not None and (is_last or now >= self._next_grid):
+            self._next_grid = now + GRID_SECONDS
+            monitor.show(f"{self.name}/samples", int(self.done), samples)
 
 
 @contextmanager
@@ -193,12 +178,6 @@ def quiet() -> Iterator[None]:
         yield
     finally:
         logger.setLevel(level)
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 90:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 90 * 60 else f"{seconds / 3600:.1f} hours"
 
 
 def _memory() -> dict[str, float]:
@@ -218,9 +197,8 @@ class _Profile:
         self._path = trace
         self._seconds = dict.fromkeys(get_args(Phase), 0.0)
         self._since = time.perf_counter()
-        self._tracer: torch.profiler.profile | None = None
-        self._trace_began: float | None = None
-        self._is_warm = False
+        self._tracer = torch.profiler.profile(schedule=_schedule, on_trace_ready=self._save)
+        self._is_tracing = False
 
     def switch(self, name: Phase) -> None:
         if self._device.type == "cuda":
@@ -231,46 +209,39 @@ class _Profile:
         self.current = name
 
     def start_trace(self) -> None:
-        if self._trace_began is None:
+        if not self._is_tracing:
+            self._is_tracing = True
             with self._off_the_clock():
-                self._tracer = torch.profiler.profile()
                 self._tracer.start()
-            self._trace_began = time.perf_counter()
 
-    def advance(self, has_more: bool) -> None:
-        """The first unit of work compiles and tunes, so its trace gives way to one of the next units."""
-        if has_more and not self._is_warm:
-            self._is_warm = True
-            self._end_trace(keep=False)
-            self._trace_began = None
-            self.start_trace()
-        self.end_long_trace()
-
-    def end_long_trace(self) -> None:
-        if self._trace_began is not None and time.perf_counter() - self._trace_began > TRACE_SECONDS:
-            self._end_trace()
+    def advance(self) -> None:
+        with self._off_the_clock():
+            self._tracer.step()
 
     def finish(self) -> dict[str, Any]:
-        self._end_trace()
-        self.switch("other")
-        trace = None if self._trace_began is None else str(self._path)
-        return {"seconds": {name: round(seconds, 4) for name, seconds in self._seconds.items()}, "trace": trace}
-
-    def _end_trace(self, keep: bool = True) -> None:
-        if self._tracer is None:
-            return
         with self._off_the_clock():
-            self._tracer.stop()
-            if keep:
-                self._path.parent.mkdir(parents=True, exist_ok=True)
-                self._tracer.export_chrome_trace(str(self._path))
-        self._tracer = None
+            if self._is_tracing:
+                self._tracer.stop()
+        seconds = {name: round(seconds, 4) for name, seconds in self._seconds.items()}
+        return {"seconds": seconds, "trace": str(self._path) if self._is_tracing else None}
+
+    def _save(self, tracer: torch.profiler.profile) -> None:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        tracer.export_chrome_trace(str(self._path))
 
     @contextmanager
     def _off_the_clock(self) -> Iterator[None]:
         self.switch(self.current)
-        yield
+        with warnings.catch_warnings(action="ignore"):  # PyTorch warns that a new trace replaces the last.
+            yield
         self._since = time.perf_counter()
+
+
+def _schedule(update: int) -> ProfilerAction:
+    """The first unit of work compiles and tunes, so its trace gives way to one of the next units, if there are any."""
+    if update in (0, TRACED_UPDATES):
+        return ProfilerAction.RECORD_AND_SAVE
+    return ProfilerAction.RECORD if update < TRACED_UPDATES else ProfilerAction.NONE
 
 
 def _profile() -> _Profile | None:
@@ -296,7 +267,6 @@ def phase(name: Phase) -> Iterator[None]:
             yield
     finally:
         profile.switch(outer)
-        profile.end_long_trace()
 
 
 def timed(name: Phase) -> Callable[[Callable[P, R]], Callable[P, R]]:

@@ -1,8 +1,8 @@
 """Frozen public generators, chosen by name, and the banks of images that are drawn from them."""
 
-from .bank import nearness, select_bank
+from .bank import nearness
 from .base import DifferentiableGenerator, Generator, map_labels
-from .loading import images_shown, load_generator, paths_read
+from .loading import images_shown, load_generator, own_weights, paths_read
 
 __all__ = [
     "DifferentiableGenerator",
@@ -11,6 +11,6 @@ __all__ = [
     "load_generator",
     "map_labels",
     "nearness",
+    "own_weights",
     "paths_read",
-    "select_bank",
 ]

@@ -1,7 +1,8 @@
 """What a frozen public generator offers, how its classes are mapped, and the options in its name."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor
 from vpntk_dist.common.errors import UserError
 
 BATCH = 64
+#: A batch of images that is yet to be drawn. Any rank may draw it, and gets the same.
+Draw = Callable[[], Tensor]
 
 
 class Generator(ABC):
@@ -19,6 +22,8 @@ class Generator(ABC):
     classes: int | None = None
     #: Whether its classes are the release's own, as those of captions are.
     has_release_classes = False
+    #: What to say if a survey finds no image.
+    when_empty = "The generator gave no images. Choose another --generator."
 
     @abstractmethod
     def generate(self, labels: Tensor, rng: torch.Generator) -> Tensor:
@@ -26,9 +31,14 @@ class Generator(ABC):
 
     def survey(self, count: int, rng: torch.Generator) -> Iterator[Tensor]:
         """Batches of images over all classes, none drawn twice: `count` in all, or as many as there are."""
+        return (draw() for draw in self.plan_survey(count, rng))
+
+    def plan_survey(self, count: int, rng: torch.Generator) -> Iterator[Draw]:
+        """The same batches, not yet drawn, so that ranks can share the work."""
         order = torch.randperm(self.classes or 1, generator=rng)
         for labels in order[torch.arange(count) % len(order)].split(BATCH):
-            yield self.generate(labels, rng)
+            seed = int(torch.randint(2**62, (), generator=rng))
+            yield partial(self.generate, labels, torch.Generator().manual_seed(seed))
 
 
 class DifferentiableGenerator(Generator):

@@ -8,24 +8,29 @@ import inspect
 import json
 import logging
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import platformdirs
 import torch
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from PIL import Image, ImageOps
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from vpntk_dist.common import seeds
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.ranks import Ranks
+from vpntk_dist.engine.compute import PRECISIONS, has_bf16
 
-from .base import BATCH, Generator, split_options
+from .base import Draw, Generator, split_options
 
 _logger = logging.getLogger("vpntk")
 CLASS_NAME = "{class}"
@@ -38,21 +43,32 @@ _TEXT_BATCH = 4
 _KEPT_SIDE = 256
 #: DiT's pipeline always uses this label for "no class", so guidance works only for a model with this many classes.
 _NULL_CLASS = 1000
-_PRECISIONS = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+#: Enough for a model that was not distilled.
+_STEPS = 20
+#: What marks one that was, in its name or in that of its scheduler.
+_DISTILLED = re.compile(r"turbo|lightning|schnell|hyper|sdxs|dmd|lcm|tcd", re.IGNORECASE)
 _EXAMPLE = "google/ddpm-cifar10-32"
 
 
 class CachedGenerator(Generator):
-    """Draws with replacement from one file of images per class, made when the class is first asked for.
+    """Draws with replacement from each class's images, which are sampled when first needed, into a file a batch.
 
-    `fill(label)` returns the class's uint8 `[images, 3, side, side]`, and must depend on nothing but `key` and `label`.
-    It never sees the caller's `rng`, so a warm cache and a cold one give the same images.
+    `fill(label, number)` returns that batch as uint8 `[sizes[number], 3, side, side]`, and must depend on nothing else
+    but `key`. It never sees the caller's `rng`, so a warm cache and a cold one give the same images.
     """
 
-    def __init__(self, key: str, fill: Callable[[int], Tensor], classes: int | None, device: torch.device) -> None:
+    when_empty = (
+        "The pipeline drew only black images, as pipelines do when their content filter objects or their numbers "
+        "overflow. Try another --caption, precision=fp32, or another pipeline."
+    )
+
+    def __init__(
+        self, key: str, fill: Callable[[int, int], Tensor], sizes: list[int], classes: int | None, device: torch.device
+    ) -> None:
         self.classes = classes
         self._folder = platformdirs.user_cache_path("vpntk") / "banks" / key
         self._fill = fill
+        self._sizes = sizes
         self._device = device
         self._banks: dict[int, Tensor] = {}
 
@@ -64,36 +80,47 @@ class CachedGenerator(Generator):
         images = [bank[draw % len(bank)] for bank, draw in zip(banks, draws, strict=True)]
         return torch.stack(images).to(self._device) / 255
 
-    def survey(self, count: int, rng: torch.Generator) -> Iterator[Tensor]:
-        """Class after class, since each is sampled all at once. The release's own classes all get a part."""
+    def plan_survey(self, count: int, rng: torch.Generator) -> Iterator[Draw]:
+        """Class after class, since they are sampled in batches. The release's own classes all get a part."""
+
+        def draw(label: int, number: int, most: int) -> Tensor:
+            return self._batch(label, number)[:most].to(self._device) / 255
+
         labels = torch.randperm(self.classes or 1, generator=rng).tolist()
         for done, label in enumerate(labels):
             sharers = len(labels) - done if self.has_release_classes else 1
-            images = self._bank(label)[: math.ceil(count / sharers)]
-            yield from (batch.to(self._device) / 255 for batch in images.split(BATCH))
-            count -= len(images)
-            if not count:
-                return
+            wanted = min(sum(self._sizes), math.ceil(count / sharers))
+            count -= wanted
+            for number, start in enumerate(range(0, wanted, self._sizes[0])):
+                yield partial(draw, label, number, wanted - start)
 
     def _bank(self, label: int) -> Tensor:
         if label not in self._banks:
-            file = self._folder / f"{label}.safetensors"
-            self._folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(file.with_suffix(".lock")):
-                self._banks[label] = self._read_or_fill(file, label)
+            numbers = range(len(self._sizes))
+            with Ranks.alone().progress("diffusers (cached for later runs)", len(numbers), "batch") as progress:
+                for number in numbers:
+                    with suppress(Timeout):  # Another rank is at this batch, so this one goes on to the next.
+                        self._batch(label, number, wait=False)
+                    progress.update()
+            images = torch.cat([self._batch(label, number) for number in numbers])
+            if len(images) == 0:
+                raise UserError(self.when_empty)
+            self._banks[label] = images
         return self._banks[label]
 
-    def _read_or_fill(self, file: Path, label: int) -> Tensor:
-        if file.exists():
-            try:
+    def _batch(self, label: int, number: int, wait: bool = True) -> Tensor:
+        """Its images that are not black."""
+        file = self._folder / f"{label}-{number}.safetensors"
+        self._folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(file.with_suffix(".lock"), blocking=wait):
+            with suppress(FileNotFoundError, SafetensorError):  # A file that was cut short is made again.
                 return load_file(file)["images"]
-            except SafetensorError:
-                _logger.warning("The cached images in %s are damaged, so they are sampled again.", file)
-        images = self._fill(label).contiguous()
-        partial = file.with_suffix(".partial")
-        save_file({"images": images}, partial)
-        partial.replace(file)
-        return images
+            images = self._fill(label, number)
+            shown = images[images.flatten(1).any(1).bool()]
+            if black := len(images) - len(shown):
+                _logger.warning("%d of a batch of the generator's images are black, and are left out.", black)
+            save_file({"images": shown.contiguous()}, file)
+            return shown
 
 
 def load_diffusers(
@@ -103,7 +130,7 @@ def load_diffusers(
     request = _Request.parse(text)
     if caption is not None and set("{}") & set(caption.replace(CLASS_NAME, "")):
         raise UserError(f"--caption {caption!r} has braces other than {CLASS_NAME}. Write it like {DEFAULT_CAPTION!r}.")
-    pipeline = _load_pipeline(request)
+    pipeline = _load_pipeline(request, device)
     sampler: _Sampler
     if "prompt" in _parameters(pipeline):
         sampler = _TextSampler(request, pipeline, device, size, classes, caption or DEFAULT_CAPTION)
@@ -111,7 +138,7 @@ def load_diffusers(
         sampler = _ClassSampler(request, pipeline, device)
     else:
         raise UserError(f"{request.name} reads no text. {CAPTION_NEEDS_TEXT}")
-    generator = CachedGenerator(sampler.key(), sampler.fill, sampler.classes, device)
+    generator = CachedGenerator(sampler.key(), sampler.fill, sampler.sizes, sampler.classes, device)
     generator.has_release_classes = isinstance(sampler, _TextSampler)
     return generator
 
@@ -123,32 +150,33 @@ class _Request:
     name: str
     #: For each class.
     images: int
-    steps: int
+    steps: int | None
     guidance: float | None
-    dtype: torch.dtype
+    dtype: torch.dtype | None
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        name, options = split_options(text, {"images": "256", "steps": "20", "guidance": "", "precision": "fp32"})
+        name, options = split_options(text, {"images": "256", "steps": "", "guidance": "", "precision": ""})
 
         def wrong(key: str, wanted: str) -> UserError:
             return UserError(f"The generator option {key} is {options[key]!r}. Set it to {wanted}.")
 
         for key in ("images", "steps"):
-            if not options[key].isdecimal() or int(options[key]) < 1:
+            if options[key] and not (options[key].isdecimal() and int(options[key])):
                 raise wrong(key, "a whole number of at least 1")
-        if options["precision"] not in _PRECISIONS:
-            raise wrong("precision", " or ".join(_PRECISIONS))
+        if options["precision"] not in ("", *PRECISIONS):
+            raise wrong("precision", " or ".join(PRECISIONS))
         try:
             guidance = float(options["guidance"]) if options["guidance"] else None
         except ValueError:
             guidance = math.nan
         if guidance is not None and not 0 <= guidance < math.inf:
             raise wrong("guidance", "a number of at least 0")
-        return cls(name, int(options["images"]), int(options["steps"]), guidance, _PRECISIONS[options["precision"]])
+        steps = int(options["steps"]) if options["steps"] else None
+        return cls(name, int(options["images"]), steps, guidance, PRECISIONS.get(options["precision"]))
 
 
-def _load_pipeline(request: _Request) -> Any:
+def _load_pipeline(request: _Request, device: torch.device) -> Any:
     try:
         import diffusers
     except ImportError as error:
@@ -158,8 +186,9 @@ def _load_pipeline(request: _Request) -> Any:
     name = request.name
     source = str(Path(name).expanduser()) if name.startswith("~") else name
     try:
+        dtype = request.dtype or _usual_dtype(diffusers.DiffusionPipeline.load_config(source), device)
         pipeline = diffusers.DiffusionPipeline.from_pretrained(
-            source, use_safetensors=True, dtype=request.dtype, low_cpu_mem_usage=False
+            source, use_safetensors=True, dtype=dtype, low_cpu_mem_usage=False
         )
     except (OSError, ValueError, RuntimeError, AttributeError, KeyError, ImportError, SafetensorError) as error:
         raise UserError(
@@ -170,6 +199,40 @@ def _load_pipeline(request: _Request) -> Any:
         pipeline = diffusers.DDIMPipeline(unet=pipeline.unet, scheduler=pipeline.scheduler)
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
+
+
+def _usual_dtype(parts: dict[str, Any], device: torch.device) -> torch.dtype:
+    """Large text encoders overflow in fp16. Pipelines without one hand their images to NumPy, which has no bf16."""
+    if device.type == "cpu":
+        return torch.float32
+    return torch.bfloat16 if "text_encoder" in parts and has_bf16(device) else torch.float16
+
+
+def _steps(request: _Request, pipeline: Any) -> int:
+    """A distilled model is ruined by the usual steps and guidance, and its files seldom say which it needs."""
+    own = inspect.signature(pipeline.__call__).parameters.get("num_inference_steps")
+    if own is not None and isinstance(own.default, int) and own.default < _STEPS:
+        return request.steps or own.default
+    is_unset = None in (request.steps, request.guidance) and "prompt" in _parameters(pipeline)
+    if is_unset and (sign := _sign_of_distilling(request.name, pipeline)):
+        raise UserError(
+            f"By its {sign}, {request.name} is made for few steps and little guidance. Give both as its model card "
+            "says, such as '?steps=1&guidance=0' for SD-Turbo or SDXL-Turbo, or '?steps=4&guidance=0' for FLUX-schnell."
+        )
+    return request.steps or _STEPS
+
+
+def _sign_of_distilling(name: str, pipeline: Any) -> str | None:
+    *folders, last = Path(name).expanduser().absolute().parts
+    names = [last, *(folder for folder in folders if folder.startswith("models--"))]  # As in the Hub's cache.
+    if any(map(_DISTILLED.search, names)):
+        return "name"
+    scheduler = pipeline.scheduler
+    if _DISTILLED.search(type(scheduler).__name__) or scheduler.config.get("timestep_spacing") == "trailing":
+        return "scheduler"
+    transformer = pipeline.components.get("transformer")
+    is_schnell = type(pipeline).__name__ == "FluxPipeline" and not transformer.config.guidance_embeds
+    return "configuration" if is_schnell or pipeline.config.get("is_distilled") else None
 
 
 def _parameters(pipeline: Any) -> set[str]:
@@ -183,7 +246,8 @@ class _Sampler:
     batch = _BATCH
 
     def __init__(self, request: _Request, pipeline: Any, device: torch.device) -> None:
-        self._request = request
+        self._request = replace(request, steps=_steps(request, pipeline))
+        self.sizes = [min(self.batch, request.images - start) for start in range(0, request.images, self.batch)]
         self._pipeline = pipeline
         self._device = device
 
@@ -200,33 +264,14 @@ class _Sampler:
                     digest.update(tensor.flatten().view(torch.uint8).numpy().data)
         return digest.hexdigest()[:32]
 
-    def fill(self, label: int) -> Tensor:
-        """The images of class `label`, as uint8 `[images, 3, side, side]`."""
-        wanted = self._request.images
-        images: list[Tensor] = []
-        title = f"diffusers, class {label}" if self.classes else "diffusers"
+    def fill(self, label: int, number: int) -> Tensor:
+        """A batch of the images of class `label`, as uint8 `[n, 3, side, side]`."""
         self._pipeline.to(self._device)
         # Some pipelines do not hand their generator to the scheduler, which then draws from the global one.
-        with (
-            torch.random.fork_rng([self._device] if self._device.type == "cuda" else []),
-            Ranks.alone().progress(f"{title} (cached for later runs)", wanted, "image") as progress,
-        ):
-            torch.manual_seed(2 * label)
-            rng = torch.Generator().manual_seed(2 * label + 1)
-            for start in range(0, wanted, self.batch):
-                count = min(self.batch, wanted - start)
-                images += self._sample(label, count, rng)
-                progress.update(count)
-        self._pipeline.to("cpu")  # Training needs the accelerator's memory more.
-        shown = [image for image in images if image.any()]
-        if not shown:
-            raise UserError(
-                f"{self._request.name} drew only black images, as pipelines do when their content filter objects or "
-                "their numbers overflow. Try another --caption, precision=fp32, or another pipeline."
-            )
-        if len(shown) < wanted:
-            _logger.warning("%d of the generator's %d images are black, and are left out.", wanted - len(shown), wanted)
-        return torch.stack(shown)
+        with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
+            torch.manual_seed(seeds.derive("scheduler", label, number))
+            rng = torch.Generator().manual_seed(seeds.derive("pipeline", label, number))
+            return torch.stack(self._sample(label, self.sizes[number], rng))
 
     def _settings(self) -> list[object]:
         request = self._request

@@ -15,7 +15,7 @@ from torch import Tensor
 from vpntk_dist.common.errors import UserError
 from vpntk_shards import ShardError, decode_square, image_files
 
-from .base import BATCH, Generator
+from .base import BATCH, Draw, Generator
 
 _logger = logging.getLogger("vpntk")
 #: Decoded images are kept up to this many bytes, so a small folder is decoded once and a large one still fits.
@@ -39,7 +39,7 @@ class FolderGenerator(Generator):
             groups[folder.joinpath(*file.relative_to(folder).parent.parts[:1])].append(file)
         self.classes = len(groups) if len(groups) > 1 and folder not in groups else None
         self._groups = sorted(groups.items()) if self.classes else [(folder, files)]
-        self._folder = folder
+        self.when_empty = f"None of the images drawn from {folder} can be read. Name a folder of public images."
         self._files = files
         self._device = device
         self._size = size
@@ -54,17 +54,14 @@ class FolderGenerator(Generator):
                 images[row] = image
         return self._tensor(images)
 
-    def survey(self, count: int, rng: torch.Generator) -> Iterator[Tensor]:
-        left = count
+    def plan_survey(self, count: int, rng: torch.Generator) -> Iterator[Draw]:
+        for rows in torch.randperm(len(self._files), generator=rng)[:count].split(BATCH):
+            yield functools.partial(self._readable, [self._files[row] for row in rows.tolist()])
+
+    def _readable(self, files: list[Path]) -> Tensor:
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            for rows in torch.randperm(len(self._files), generator=rng).split(BATCH):
-                read = pool.map(functools.partial(_read, size=self._size), [self._files[row] for row in rows.tolist()])
-                if images := [image for image in read if image is not None][:left]:
-                    yield self._tensor(np.stack(images))
-                    if not (left := left - len(images)):
-                        return
-        if left == count:
-            raise UserError(f"None of the images in {self._folder} can be read. Name a folder of public images.")
+            images = [image for image in pool.map(_read, files, [self._size] * len(files)) if image is not None]
+        return self._tensor(np.array(images, np.uint8).reshape(-1, self._size, self._size, 3))
 
     def _tensor(self, images: np.ndarray) -> Tensor:
         return torch.from_numpy(images).to(self._device).permute(0, 3, 1, 2).contiguous() / 255

@@ -95,3 +95,11 @@ def images_shown(name: str) -> list[Path]:
         instances = split_options(target, {"instances": ""})[1]["instances"]
         return [Path(instances).expanduser().resolve()] if instances else []
     return [] if kind == "diffusers" else [path for path in paths_read(name) if path.is_dir()]
+
+
+def own_weights(name: str) -> list[str]:
+    """The weights or the code that the generator called `name` takes from this machine, and not from the Hub."""
+    kind, _, target = name.partition(":")
+    if target and kind not in _KINDS and not paths_read(name):
+        return [name]  # module:factory
+    return [str(path) for path in paths_read(name) if path not in images_shown(name)]

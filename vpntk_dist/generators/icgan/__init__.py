@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from vpntk_dist.common.errors import UserError
+from vpntk_dist.engine.compute import has_bf16
 
 from ..base import DifferentiableGenerator, split_options
 from .checkpoint import load_network
@@ -54,7 +55,7 @@ class ICGANGenerator(DifferentiableGenerator):
         return self._embeddings[self._starts[labels.cpu()]]
 
     def render(self, latent: Tensor, embedding: Tensor) -> Tensor:
-        return (self._network(latent, embedding) + 1) / 2
+        return (self._network(latent, embedding).float() + 1) / 2
 
     @torch.no_grad()
     def generate(self, labels: Tensor, rng: torch.Generator) -> Tensor:
@@ -62,7 +63,9 @@ class ICGANGenerator(DifferentiableGenerator):
         latent = torch.randn(len(labels), self.latent_dim, generator=rng).to(self._embeddings.device)
         rows = self._starts[labels] + torch.randint(2**62, (len(labels),), generator=rng) % self._counts[labels]
         batches = zip(latent.split(_BATCH), self._embeddings[rows].split(_BATCH), strict=True)
-        return torch.cat([self.render(*batch) for batch in batches])
+        device = self._embeddings.device
+        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda" and has_bf16(device)):
+            return torch.cat([self.render(*batch) for batch in batches])
 
 
 def load_icgan(text: str, device: torch.device) -> ICGANGenerator:
