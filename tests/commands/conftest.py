@@ -1,9 +1,11 @@
 import json
+import shutil
 
 import pytest
 
 from support import pictures
 from vpntk_dist.commands.cli import main
+from vpntk_dist.common.tensors import read_tensors, write_tensors
 from vpntk_dist.evaluation import cnn
 from vpntk_shards import write_folders
 
@@ -11,6 +13,18 @@ from vpntk_shards import write_folders
 @pytest.fixture(autouse=True)
 def short_cnn(monkeypatch):
     monkeypatch.setattr(cnn, "STEPS", 20)
+
+
+@pytest.fixture(scope="session")
+def small_model(extractor, tmp_path_factory):
+    """The folder of a timm model that takes 32 px, and has other weights than `extractor`."""
+    folder = shutil.copytree(extractor, tmp_path_factory.mktemp("small") / "model")
+    config = json.loads((folder / "config.json").read_text())
+    config["pretrained_cfg"]["input_size"] = [3, 32, 32]
+    (folder / "config.json").write_text(json.dumps(config))
+    weights = read_tensors(folder / "model.safetensors")
+    write_tensors(folder / "model.safetensors", weights | {"fc.bias": weights["fc.bias"] + 1})
+    return str(folder)
 
 
 @pytest.fixture

@@ -1,19 +1,22 @@
 import itertools
+import shutil
 
 import numpy as np
 import pytest
+import timm
 import torch
 from PIL import Image
 from scipy.stats import binomtest
 
 import vpntk_dist
 from support import CLASSES, make_shards, pictures
+from vpntk_dist.commands.evaluate import judge_seconds
+from vpntk_dist.commands.evaluate_settings import EvaluateOptions
 from vpntk_dist.common.ranks import Ranks
-from vpntk_dist.evaluation import finetune, resnet
-from vpntk_dist.evaluation.image_sets import pixel_rows, spooled
+from vpntk_dist.engine.weights import find_weights
+from vpntk_dist.evaluation import finetune, pretrained, resnet
+from vpntk_dist.evaluation.image_sets import Spool, pixel_batches, pixel_rows
 from vpntk_dist.evaluation.metrics import classification, intervals, wilson
-from vpntk_dist.evaluation.report import write_report
-from vpntk_dist.privacy.calibration import epsilon_for, sigma_for
 from vpntk_shards import open_shards, write_folders, write_shards
 
 PIXELS = {"classifier": "linear", "extractor": "none", "fidelity": 0}
@@ -40,29 +43,85 @@ def test_no_extractor_gives_the_linear_classifier_pixels(shards, tmp_path):
     assert (found.accuracy, found["extractor"], found["trained"]) == (1, None, "from scratch")
 
 
-def test_a_spool_and_a_choice_hold_the_same_images_as_a_tensor(shards):
-    images = pixel_rows(open_shards(shards), 8).values
-    with spooled(open_shards(shards), 8, Ranks.alone()) as spool:
+def test_a_spool_and_a_choice_hold_the_same_images_as_a_tensor(shards, tmp_path):
+    shards = open_shards(shards)
+    images = pixel_rows(shards, 8).values
+    with (tmp_path / "spool").open("w+b") as file:
+        spool = Spool(shards, pixel_batches(shards, 8), 8, None, file, Ranks.alone())
         assert torch.equal(spool[torch.tensor([59, 0, 30])], images[[59, 0, 30]])
-    assert torch.equal(pixel_rows(open_shards(shards), 8, torch.tensor([41, 3, 25])).values, images[[3, 25, 41]])
+    assert torch.equal(pixel_rows(shards, 8, torch.tensor([41, 3, 25])).values, images[[3, 25, 41]])
+
+
+@pytest.mark.parametrize("library", ["timm", "transformers"])
+def test_a_model_takes_whole_images_as_its_own_library_does(library, small_model, tmp_path, monkeypatch):
+    arrays = [pixels[: 45 + 5 * number] for number, (pixels, _) in enumerate(pictures(3, size=50))]
+    images = list(map(Image.fromarray, arrays))
+    if library == "timm":
+        folder = small_model
+        model = timm.create_model(f"local-dir:{folder}", pretrained=True, num_classes=0).eval()
+        transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+        expected = model(torch.stack(list(map(transform, images))))
+    else:
+        from transformers import ViTConfig, ViTImageProcessor, ViTModel
+
+        folder = tmp_path / "vit"
+        model = ViTModel(ViTConfig(hidden_size=8, num_hidden_layers=1, num_attention_heads=1, image_size=32)).eval()
+        processor = ViTImageProcessor(size={"height": 32, "width": 32})
+        model.save_pretrained(folder)
+        processor.save_pretrained(folder)
+        expected = model(**processor(images, return_tensors="pt")).last_hidden_state[:, 0]
+    shards = open_shards(shards_of(tmp_path / "set", zip(arrays, range(3), strict=True)))
+
+    def opened():
+        return pretrained.Pretrained(find_weights(str(folder)), Ranks.alone(), tmp_path / "cache")
+
+    assert opened().features(shards, torch.tensor([1])).places.tolist() == [1]
+    torch.testing.assert_close(opened().features(shards).values, expected, atol=1e-4, rtol=1e-3)
+    monkeypatch.delattr(pretrained.Pretrained, "pooled")
+    torch.testing.assert_close(opened().features(shards).values, expected, atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize("judge", ["linear", "finetune"])
-def test_a_pretrained_judge_is_also_trained_on_as_many_real_images(judge, shards, extractor, tmp_path, monkeypatch):
+def test_a_pretrained_judge_is_also_trained_on_as_many_real_images(judge, shards, small_model, tmp_path, monkeypatch):
     monkeypatch.setattr(finetune, "LEAST_STEPS", 30)
-    monkeypatch.setattr(finetune, "LEAST_SIDE", 16)
     mislabelled = shards_of(tmp_path / "real", ((image, (label + 1) % 3) for image, label in pictures(90, seed=2)))
-    options = {"classifier": judge, "extractor": extractor, "fidelity": 0, "judge_images": 40}
+    options = {"classifier": judge, "extractor": small_model, "fidelity": 0, "judge_images": 40}
     found = vpntk_dist.evaluate(shards, test=make_shards(tmp_path / "test", 30, seed=1), train=mislabelled, **options)
     assert found.accuracy > 0.8 and found.as_many_real["accuracy"] < 0.2
     assert (found.train_images, found.as_many_real["train_images"], found.own_extractor) == (40, 40, False)
 
 
-def test_the_releases_own_extractor_is_no_fair_judge(release_of, shards, extractor, tmp_path, caplog):
-    vpntk_dist.fit(release_of("painter"), tmp_path / "model", steps=0, bank=2)
-    vpntk_dist.sample(tmp_path / "model", tmp_path / "made", count=9)
-    found = vpntk_dist.evaluate(tmp_path / "made", test=shards, classifier="linear", extractor=extractor, fidelity=0)
-    assert found.own_extractor and "own extractor" in caplog.text and found.as_many_real is None
+@pytest.fixture
+def made(release_of, tmp_path):
+    vpntk_dist.fit(release_of("two-rounds"), tmp_path / "model", steps=0, bank=2)
+    vpntk_dist.sample(tmp_path / "model", tmp_path / "made", count=9, format="folders")
+    return tmp_path / "made"
+
+
+def test_the_default_judge_is_one_that_the_release_never_saw(made, extractor, small_model, tmp_path, monkeypatch):
+    renamed = shutil.copytree(extractor, tmp_path / "renamed")
+    monkeypatch.setattr(pretrained, "USUAL_MODELS", ("not/there", str(renamed), small_model))
+    test = make_shards(tmp_path / "test", 9)
+    found = vpntk_dist.evaluate(made, test=test)
+    assert (found.classifier, found.size, found.own_extractor, found.fidelity["images"]) == ("linear", 32, False, 9)
+    assert (found.from_scratch["classifier"], found.from_scratch["size"]) == ("cnn", 8)
+    own = vpntk_dist.evaluate(made, test=test, classifier="linear", extractor=renamed, fidelity=0)
+    assert own.own_extractor and own.from_scratch is None and own.size != 32
+
+
+def test_without_a_pretrained_model_the_cnn_judges_alone(vpntk, made, shards, small_model, monkeypatch):
+    monkeypatch.setattr(pretrained, "USUAL_MODELS", (small_model,))
+    assert vpntk("evaluate", made, "--test", shards, "--extractor", "none", "--fidelity", 0)["classifier"] == "cnn"
+    monkeypatch.setattr(pretrained, "USUAL_MODELS", ("not/there",))
+    found = vpntk("evaluate", made, "--test", shards)
+    assert (found["classifier"], found["trained"], found["fidelity"]) == ("cnn", "from scratch", None)
+    assert "--classifier cnn" in vpntk("evaluate", made, "--test", shards, "--classifier", "linear", status=2)
+
+
+@pytest.mark.parametrize("judge", [None, "linear", "finetune", "resnet"])
+def test_each_judge_has_an_estimate(judge, small_model):
+    options = EvaluateOptions(classifier=judge, extractor=small_model)
+    assert 0 < judge_seconds(options, [], 8, 100, 100, torch.device("cpu")) < torch.inf
 
 
 def test_finetune_needs_a_timm_model(vpntk, shards, tmp_path):
@@ -97,28 +156,8 @@ def test_overlap_is_counted_and_left_out(tmp_path):
     found = vpntk_dist.evaluate(real, test=test, train=real, **PIXELS)
     without = found.overlap.pop("without")
     assert found.overlap == {"content": 4, "person": None, "images": 4}
-    assert (found.accuracy, without["accuracy"], without["test_images"]) == (0.75, 1, 12)
+    assert (found.accuracy, without["accuracy"], without["test_images"]) == (1, 1, 12)
     assert (found.copies["images"], found.copies["most"]) == (2, 3)
-
-
-def test_only_the_private_report_tells_of_overlap_and_copies(tmp_path):
-    train = list(pictures(30))
-    real, test = shards_of(tmp_path / "train", train + train[:1] * 5), shards_of(tmp_path / "test", pictures(39))
-    release, model, made = (tmp_path / name for name in ("release", "model", "synthetic"))
-    vpntk_dist.embed(real, release, epsilon=1, preset="dp-merf", size=8)
-    vpntk_dist.fit(release, model, steps=1)
-    vpntk_dist.sample(model, made, count=9)
-    scores = {
-        "synthetic": vpntk_dist.evaluate(made, test=test, train=real, **PIXELS),
-        "real": vpntk_dist.evaluate(real, test=test, train=real, size=8, **PIXELS),
-    }
-    write_report(tmp_path / "private.html", model, made, scores)
-    write_report(tmp_path / "public.html", model, made)
-    private, public = ((tmp_path / f"{name}.html").read_text() for name in ("private", "public"))
-    assert "repeat a training image: 30." in private and "on the other 9." in private
-    assert f"ε = {epsilon_for(sigma_for(1, 1e-5) / 6, 1e-5):.3g}," in private
-    assert "flatter" not in private and "is not anatomy" in public
-    assert "repeat" not in public and str(tmp_path) not in public
 
 
 def test_a_person_on_both_sides_is_overlap(tmp_path):

@@ -7,19 +7,14 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-import numpy as np
 import pytest
-import tifffile
-import torch
 from datasets import load_dataset
 from huggingface_hub import DatasetCard
-from scipy.stats import binomtest
 from torchvision.datasets import ImageFolder
 
 import vpntk_dist
-from support import CLASSES, charges, make_shards, pictures
-from vpntk_dist.evaluation.metrics import of_noisy_counts
-from vpntk_shards import folder_name, open_shards, write_folders
+from support import CLASSES, make_shards, pictures
+from vpntk_shards import folder_name, write_folders
 
 RECIPIENT = Path(__file__).parents[2] / "experiments" / "recipient.py"
 QUICK = ("--preset", "dp-merf", "--size", 8, "--steps", 1, "--count", 9, "--fidelity", 0, "--classes-are-public")
@@ -97,74 +92,6 @@ def test_a_recipient_follows_the_readme_without_vpntk(vpntk, tmp_path):
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout.splitlines()[-1])
     assert found["samples"] == found["rows"] == 12 and min(found["trained"], found["classifier"]) > 0.9
-
-
-def test_scores_are_published_once_and_charged_to_the_test_images(vpntk, folders, tmp_path):
-    out = tmp_path / "run"
-    words = ("run", folders, "--out", out, "--epsilon", 1, *QUICK, "--test-fraction", 0.3)
-    vpntk(*words, "--card-contact", "the custodian")
-    assert "No score on real test images" in (out / "public/README.md").read_text()
-    assert not charges(out / "private/test")
-    vpntk(*words, "--publish-scores", 2)
-    counts = (out / "public/test-counts.json").read_text()
-    vpntk(*words, "--publish-scores", 2)
-    assert "charged again" in vpntk(*words, "--publish-scores", 3, status=2)
-    assert (out / "public/test-counts.json").read_text() == counts
-    assert [[c["epsilon"] for c in charges(out / "private" / side)] for side in ("shards", "test")] == [[1], [2]]
-    cells = torch.tensor(json.loads(counts)["confusion"]["synthetic"])
-    assert not torch.equal(cells, cells.round()) and cells.sum() != open_shards(out / "private/test").manifest.count
-    assert "Published scores" in (out / "public/report.html").read_text()
-    assert all(text in (out / "public/README.md").read_text() for text in ("95% interval", "the custodian"))
-
-
-def test_scores_of_a_set_in_folders_keep_their_classes_and_its_pixels_are_read_as_they_are(vpntk, tmp_path):
-    """The classes are declared against their order by name, and the real images have a band that samples lack."""
-    for number, (image, label) in enumerate(pictures(60, classes=2)):
-        if label == 0 or number % 6 == 1:
-            (folder := tmp_path / "scans" / "za"[label]).mkdir(parents=True, exist_ok=True)
-            tifffile.imwrite(folder / f"{number}.tif", np.dstack([image, image[..., 0]]), photometric="rgb")
-    words = ("run", tmp_path / "scans", "--out", tmp_path / "run", "--epsilon", 1000, *QUICK, "--classes", "z,a")
-    vpntk(*words, "--bands", "4,3,2", "--format", "folders", "--test-fraction", 0.4, "--publish-scores", 1e6)
-    counts = json.loads((tmp_path / "run/public/test-counts.json").read_text())
-    many, few = map(sum, counts["confusion"]["synthetic"])
-    assert counts["classes"] == ["z", "a"] and many > few + 2
-
-
-def test_scores_that_cannot_be_published_are_refused_before_the_charge(vpntk, folders, tmp_path):
-    words = ("run", folders, "--epsilon", 1, *QUICK, "--publish-scores", 1, "--ledger", tmp_path / "ledger.json")
-    assert "needs test images" in vpntk(*words, "--out", tmp_path / "a", status=2)
-    assert "its budget" in vpntk(*words, "--out", tmp_path / "b", "--test-fraction", 0.3, "--budget", 1.2, status=2)
-    assert not charges(tmp_path)
-
-
-def test_published_intervals_cover_the_truth():
-    rng = torch.Generator().manual_seed(0)
-    chances = torch.tensor([0.2, 0.05, 0.05, 0.1, 0.3, 0.0, 0.1, 0.1, 0.1])
-    covered = []
-    for _ in range(300):
-        exact = torch.multinomial(chances, 400, True, generator=rng).bincount(minlength=9).view(3, 3).double()
-        found = of_noisy_counts(exact + 8 * torch.randn(3, 3, generator=rng), 8, "abc")["intervals"]
-        bounds = ((found["accuracy"], 0.6), (found["recall"]["b"], 0.75))
-        covered.append([low <= truth <= high for (low, high), truth in bounds])
-    assert all(0.92 < share < 0.98 for share in torch.tensor(covered).double().mean(0))
-    exact = of_noisy_counts(torch.tensor([[7.0, 3.0], [0.0, 5.0]]), 0, "ab")["intervals"]["recall"]["a"]
-    assert exact == pytest.approx(binomtest(7, 10).proportion_ci(method="wilson"), abs=2e-3)
-
-
-def test_further_judges_reach_the_private_report(vpntk, folders, extractor, tmp_path, monkeypatch):
-    monkeypatch.setattr("vpntk_dist.evaluation.finetune.LEAST_STEPS", 2)
-    words = ("run", folders, "--out", tmp_path / "run", "--epsilon", 1, *QUICK, "--test-fraction", 0.3)
-    assert "hub did not" in vpntk(*words, "--also-judge", "linear", "--judge-extractor", "a/b", status=2)
-    report = vpntk(*words, "--also-judge", "linear,finetune", "--judge-extractor", extractor)["report"]
-    assert Path(report).read_text().count("<th>9 synthetic samples</th><th>9 real images</th>") == 2
-
-
-@pytest.mark.parametrize("classes", [("unlabelled",), ("site=A", "site=B")])
-def test_a_forecast_without_labels_tells_of_variety(classes, tmp_path):
-    shards = make_shards(tmp_path / "shards", 40, classes)
-    options = {"size": 8, "dry_run": True}
-    found = [vpntk_dist.embed(shards, epsilon=epsilon, **options)["classes"][classes[0]] for epsilon in (0.1, 1e8)]
-    assert [one["verdict"] for one in found] == ["poor", "good"] and found[0]["variety"] == 0
 
 
 def test_one_class_has_no_recall(tmp_path):

@@ -151,10 +151,10 @@ def test_fit_and_sample_can_be_watched_and_make_the_same(release_of, tmp_path):
     watched = {"tensorboard": tmp_path / "board", "profile": True}
     options = {"steps": 3, "batch_size": 12, "bank": 4}
     results = [
-        fit(release_of("painter"), tmp_path / "model", **options, **watched),
+        fit(release_of("two-rounds"), tmp_path / "model", **options, **watched),
         sample(tmp_path / "model", tmp_path / "set", count=5, **watched),
     ]
-    fit(release_of("painter"), tmp_path / "unwatched", **options)
+    fit(release_of("two-rounds"), tmp_path / "unwatched", **options)
     assert torch.cuda.is_available() or files(tmp_path / "model") == files(tmp_path / "unwatched")
     for result, out, name in zip(results, ("model", "set"), ("fit", "sample"), strict=True):
         tags = EventAccumulator(str(tmp_path / "board" / out)).Reload().Tags()

@@ -1,32 +1,44 @@
 """`evaluate`: train a judge on a synthetic set, and score it on real images."""
 
 import logging
+import time
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+import torch
+from torch import Tensor
+
 from vpntk_dist.commands import command
-from vpntk_dist.commands.evaluate_settings import EvaluateResult, EvaluateSettings
+from vpntk_dist.commands.evaluate_settings import FROM_SCRATCH, EvaluateOptions, EvaluateResult, EvaluateSettings
+from vpntk_dist.common import seeds
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.storage import Json, read_json
 from vpntk_dist.engine.drawing import features_file
-from vpntk_dist.engine.drawing.set_formats import FOLDERS
-from vpntk_dist.engine.weights import find_weights
-from vpntk_dist.evaluation import fidelity
-from vpntk_dist.evaluation.image_sets import at_most, compare_readings, drawn_places, opened
-from vpntk_dist.evaluation.judges import LARGEST_SIDE, Judge, Predictions
+from vpntk_dist.engine.weights import Weights
+from vpntk_dist.evaluation.fidelity import fidelity
+from vpntk_dist.evaluation.image_sets import batch_size, compare_readings, drawn_places, opened
+from vpntk_dist.evaluation.judges import (
+    LARGEST_SIDE,
+    FeatureJudge,
+    Judge,
+    Predictions,
+    side_from_scratch,
+    start_training,
+    timm_model,
+)
 from vpntk_dist.evaluation.metrics import score
 from vpntk_dist.evaluation.overlap import Overlap, find_overlap
-from vpntk_dist.release.recipe import NO_EXTRACTOR
+from vpntk_dist.evaluation.pretrained import USUAL_MODELS, Pretrained, find_judge, was_seen
+from vpntk_dist.release.recipe import NO_EXTRACTOR, ExtractorSpec
 from vpntk_dist.release.release import parse_description
 from vpntk_shards import Reading, ShardSet, decode_square
 
 logger = logging.getLogger("vpntk")
 LABEL = "PRIVATE: these scores were measured on real data, and are outside the guarantee."
-#: What is told of as many real images.
-_COMPARED = ("train_images", "accuracy", "balanced_accuracy", "auroc", "recall", "intervals")
+_NO_MODEL = f"The model hub supplied no model that the release never saw, such as {USUAL_MODELS[0]}"
 
 
 @command(EvaluateSettings)
@@ -47,63 +59,63 @@ class Evaluation:
         self.settings = settings
         self.ranks = ranks
         self._stack = stack
+        self._models: dict[str, Pretrained] = {}
         folder = Path(settings.synthetic)
         is_features = (folder / features_file.DESCRIPTION).exists()
         self.made = None if is_features else self._opened(settings.synthetic)
         release = ranks.each(lambda: _release_behind(folder, self.made))
         self.recipe = parse_description(release, folder)[0] if release else None
+        self.seen = self.recipe.extractors if self.recipe else []
         reading = self.made.manifest.reading if self.made and not release else Reading.from_json(release.get("reading"))
         self.test = self._opened(settings.test, "test", reading)
         self.train = self._opened(settings.train, reading=reading) if settings.train else None
         compare_readings(reading, self.test)
-        self.size = settings.size or (self.recipe.size if self.recipe else _side(self.made))
-        self.judge = self._judge()
+        self.judge = self._image_judge() if self.made else self._feature_judge()
 
     def of_synthetic(self) -> Json:
+        judge = self.judge
         result = self.scores(self.predictions) | {"train_images": self.count, "own_extractor": self._is_own_extractor}
-        if self._is_own_extractor:
-            logger.warning(
-                "The judge starts from the release's own extractor, to whose features the samples were fitted. "
-                "Another pretrained network may score lower."
-            )
-        if self.train and self.judge.extractor:
-            real = self.of_real(self.count)
-            result["as_many_real"] = {key: real[key] for key in _COMPARED}
-        if self.made:
-            result["fidelity"] = self.ranks.main(self._fidelity)
-        return result
+        if self.train and self.about_judge["extractor"]:
+            result["as_many_real"] = self.of_real(self.count)
+        if self.made is None:
+            return result
+        if self.settings.classifier is None and judge.name != "cnn":
+            second = self._from_scratch("cnn")
+            result["from_scratch"] = self.measures(second.trained_on(self.made, self._chosen)) | second.describe()
+        return result | {"fidelity": self._fidelity(self.made)}
 
     def of_real(self, count: int | None = None) -> Json:
         """The scores when the real training images, or `count` of them, take the synthetic set's place."""
         assert self.train is not None
-        if count is None or count >= self.train.manifest.count:
+        only = self._places(self.train.manifest.count, count)
+        if only is None:
             return self._of_all_real
-        return self.scores(self.judge.trained_on(self._at_most(self.train, count))) | {"train_images": count}
+        return self.scores(self.judge.trained_on(self.train, only)) | {"train_images": count}
 
     @cached_property
     def predictions(self) -> Predictions:
         """Of the judge that is trained on the synthetic set."""
-        if self.made:
-            return self.judge.trained_on(self._at_most(self.made, self.settings.judge_images))
-        return self.judge.trained_on_features(self._feature_set)
+        if isinstance(self.judge, FeatureJudge):
+            return self.judge.trained_on_features(self._feature_set, self._chosen)
+        assert self.made is not None
+        return self.judge.trained_on(self.made, self._chosen)
 
     @property
     def count(self) -> int:
         """How many samples the judge is trained on."""
-        count = self.made.manifest.count if self.made else len(self._feature_set.labels)
-        return min(count, self.settings.judge_images or count)
+        return min(self._samples, self.settings.judge_images or self._samples)
 
     def measures(self, found: Predictions) -> Json:
-        """On all test images, and with `train` also without those that overlap with it."""
+        """Test images that overlap with `train` would flatter the scores, so they are left out unless all do."""
 
         def measure() -> Json:
-            result = score(found.scores, found.labels, found.classes)
             if self._overlap is None:
-                return result
+                return score(found.scores, found.labels, found.classes)
             apart = ~self._overlap.shared[found.places]
-            is_mixed = 0 < apart.sum() < len(apart)
-            rest = score(found.scores[apart], found.labels[apart], found.classes) if is_mixed else None
-            return result | {"overlap": self._overlap.counts | {"without": rest}, "copies": self._overlap.copies}
+            kept = apart if apart.any() else ~apart
+            result = score(found.scores[kept], found.labels[kept], found.classes)
+            overlap = self._overlap.counts | {"without": None if kept.all() else result}
+            return result | {"overlap": overlap, "copies": self._overlap.copies}
 
         return self.ranks.main(measure)
 
@@ -112,9 +124,19 @@ class Evaluation:
 
     @property
     def about_judge(self) -> Json:
-        judge = self.judge
-        extractor = judge.extractor and judge.extractor.name
-        return {"classifier": judge.name, "trained": _how_trained(judge), "extractor": extractor, "size": judge.size}
+        return self.judge.describe()
+
+    @property
+    def _samples(self) -> int:
+        return self.made.manifest.count if self.made else len(self._feature_set.labels)
+
+    @property
+    def _chosen(self) -> Tensor | None:
+        return self._places(self._samples, self.settings.judge_images)
+
+    def _places(self, among: int, count: int | None) -> Tensor | None:
+        """None stands for all."""
+        return None if count is None or count >= among else drawn_places(among, count, "subset", self.settings.seed)
 
     @cached_property
     def _of_all_real(self) -> Json:
@@ -127,83 +149,156 @@ class Evaluation:
 
     @cached_property
     def _feature_set(self) -> features_file.FeatureSet:
-        made = self.ranks.each(lambda: features_file.FeatureSet.load(Path(self.settings.synthetic)))
-        if self.settings.judge_images is None:
-            return made
-        rows = drawn_places(len(made.labels), self.settings.judge_images, "subset", self.settings.seed)
-        return replace(made, features=made.features[rows], labels=made.labels[rows])
+        return self.ranks.each(lambda: features_file.FeatureSet.load(Path(self.settings.synthetic)))
 
     @property
     def _is_own_extractor(self) -> bool:
-        own = {spec.sha256 for spec in self.recipe.extractors} if self.recipe else set()
-        return self.judge.extractor is not None and self.judge.extractor.sha256 in own
+        """Feature vectors have no other space."""
+        if isinstance(self.judge, FeatureJudge):
+            return True
+        return self.judge.pretrained is not None and was_seen(self.judge.pretrained.weights, self.seen)
 
-    def _judge(self) -> Judge:
+    def _image_judge(self) -> Judge:
         settings = self.settings
-        if self.made:
-            name = settings.classifier or "cnn"
-            return Judge.of_images(
-                name, self.test, self.size, self.ranks, settings.extractor, settings.seed, settings.cache
-            )
-        assert self.recipe is not None
-        self.ranks.main(self._check_for_features)
-        return Judge(
-            "linear", self.test, self.size, self.ranks, self.recipe.extractor, settings.extractor, cache=settings.cache
-        )
+        name, weights = self.ranks.each(lambda: choose_judge(settings, self.seen))
+        self.ranks.agree([name, weights and weights.sha256])
+        if weights is None:
+            if settings.classifier is None and settings.extractor is None:
+                logger.warning("%s, so the only judge is a cnn from scratch. --extractor takes a folder.", _NO_MODEL)
+            return self._from_scratch(name)
+        if was_seen(weights, self.seen):
+            logger.warning("The judge is the release's own extractor, to whose features the samples were fitted.")
+        model = self._model(weights)
+        return Judge(name, self.test, model.side, self.ranks, model, settings.seed)
 
-    def _check_for_features(self) -> None:
+    def _from_scratch(self, name: str) -> Judge:
+        assert self.made is not None
+        size = self.made.manifest.extra.get("size", self.recipe.size) if self.recipe else _side(self.made)
+        side = side_from_scratch(name, self.settings.size or size)
+        return Judge(name, self.test, side, self.ranks, seed=self.settings.seed)
+
+    def _feature_judge(self) -> FeatureJudge:
+        settings = self.settings
+        folder = settings.synthetic
         assert self.recipe is not None and self.recipe.extractor is not None
-        folder = self.settings.synthetic
-        if self.settings.classifier not in (None, "linear"):
+        if settings.classifier not in (None, "linear"):
             raise UserError(f"{folder} holds feature vectors, and a CNN needs images. Use --classifier linear.")
-        if self.size != self.recipe.size:
+        if settings.size not in (None, self.recipe.size):
             raise UserError(f"{folder} holds the features of images at {self.recipe.size} px. Leave --size out.")
-        if self.settings.extractor == NO_EXTRACTOR:
+        if settings.extractor == NO_EXTRACTOR:
             raise UserError(
                 f"{folder} holds features of {self.recipe.extractor.name}, so the test images must pass through it "
                 "too. Leave --extractor out."
             )
+        return FeatureJudge(self.test, self.recipe, self.ranks, settings.extractor, settings.cache)
 
-    def _fidelity(self) -> Json | None:
-        assert self.made is not None
+    def _fidelity(self, made: ShardSet) -> Json | None:
         named = self.settings.fidelity_extractor
         if not self.settings.fidelity or named == NO_EXTRACTOR:
             return None
-        try:
-            weights = find_weights(named or fidelity.EXTRACTOR)
-        except UserError:
-            if named is not None:
-                raise
-            logger.warning("%s is not available, so fidelity is skipped. See --fidelity-extractor.", fidelity.EXTRACTOR)
+        weights = self.ranks.each(lambda: find_judge(named, self.seen))
+        self.ranks.agree(weights and weights.sha256)
+        if weights is None:
+            logger.warning("%s, so fidelity is not measured. --fidelity-extractor takes a folder.", _NO_MODEL)
             return None
-        return fidelity.of_sets(self.made, self.test, self.size, self.settings.fidelity, weights)
+        return fidelity(made, self.test, self.settings.fidelity, self._model(weights))
+
+    def _model(self, weights: Weights) -> Pretrained:
+        """The judge and the fidelity measures share their features, if they share their model."""
+        model = self.ranks.each(lambda: Pretrained(weights, self.ranks, self.settings.cache))
+        return self._models.setdefault(str(weights.folder), model)
 
     def _opened(self, location: str | Path, split: str | None = None, reading: Reading | None = None) -> ShardSet:
         return self.ranks.each(lambda: self._stack.enter_context(opened(location, split, reading)))
 
-    def _at_most(self, shards: ShardSet, count: int | None) -> ShardSet:
-        subset = at_most(shards, count, self.judge.size, self.settings.seed)
-        return self.ranks.each(lambda: self._stack.enter_context(subset))
+
+def choose_judge(options: EvaluateOptions, seen: Sequence[ExtractorSpec]) -> tuple[str, Weights | None]:
+    """The judge of a set of images, and the model that it starts from."""
+    name = options.classifier
+    if name in FROM_SCRATCH:
+        return name, None
+    if name == "finetune" and options.extractor == NO_EXTRACTOR:
+        raise UserError("--classifier finetune starts from a pretrained model. Leave --extractor none out.")
+    weights = find_judge(options.extractor, seen)
+    if name and weights is None and options.extractor is None:
+        raise UserError(f"{_NO_MODEL}. Give a model's folder as --extractor, or use --classifier cnn.")
+    return name or ("linear" if weights else "cnn"), weights
 
 
-def _how_trained(judge: Judge) -> str:
-    if judge.extractor is None:
-        return "from scratch"
-    return "through a pretrained extractor" if judge.name == "linear" else "from pretrained weights"
+def check_judge(options: EvaluateOptions, seen: Sequence[ExtractorSpec] = ()) -> None:
+    """Load every model that judging images with these options cannot do without."""
+    models = []
+    if options.classifier or options.extractor:
+        name, weights = choose_judge(options, seen)
+        if weights and name == "finetune":
+            timm_model(weights, classes=2)
+        models.append(weights)
+    if options.fidelity and options.fidelity_extractor:
+        models.append(find_judge(options.fidelity_extractor, seen))
+    for weights in filter(None, models):
+        model = Pretrained(weights, Ranks.alone())
+        model.pooled(torch.zeros(1, model.side, model.side, 3))
+
+
+def judge_seconds(
+    options: EvaluateOptions,
+    seen: Sequence[ExtractorSpec],
+    size: int,
+    train_images: int,
+    test_images: int,
+    device: torch.device,
+) -> float:
+    """About how long one rank takes to train the judge once and to score it, from a little work on blank images."""
+    name, weights = choose_judge(options, seen)
+    model = weights and Pretrained(weights, Ranks(0, 1, device))
+    seconds = 0.0
+    if model:
+        batch = torch.zeros(batch_size(device), model.side, model.side, 3)
+        images = test_images + train_images * (name == "linear")
+        seconds = _seconds(lambda: model.pooled(batch), device) * images / len(batch)
+    if name == "linear" and options.classifier:
+        return seconds
+    if name == "linear":
+        name = "cnn"
+        model = None
+    blanks = _Blanks(train_images, model.side if model else side_from_scratch(name, size))
+    with seeds.seeded(0, device):
+        training = start_training(name, model, blanks, 2, 0, device)
+        return seconds + _seconds(lambda: next(training.steps), device) * training.count
+
+
+class _Blanks:
+    """Stands for a spool of so many images."""
+
+    def __init__(self, count: int, side: int) -> None:
+        self.labels = torch.zeros(count, dtype=torch.long)
+        self._side = side
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, rows: Tensor) -> Tensor:
+        return torch.zeros(len(rows), self._side, self._side, 3, dtype=torch.uint8)
+
+
+def _seconds(work: Callable[[], object], device: torch.device) -> float:
+    """The second time, since the first loads and tunes."""
+    for _ in range(2):
+        start = time.perf_counter()
+        work()
+        torch.get_device_module(device).synchronize()
+    return time.perf_counter() - start
 
 
 def _release_behind(location: Path, shards: ShardSet | None) -> Json:
     """The description of the release that a set was made from. Empty for real images."""
     if shards is None:
         return read_json(location / features_file.DESCRIPTION, "feature set", ["release"])["release"]
-    if (location / FOLDERS).exists():
-        return read_json(location / FOLDERS, "synthetic folders").get("release") or {}
     return shards.manifest.extra.get("release") or {}
 
 
-def _side(shards: ShardSet | None) -> int:
+def _side(shards: ShardSet) -> int:
     """That of the first readable image."""
-    assert shards is not None
     samples = (sample for block in range(len(shards.blocks)) for sample in shards.read(block))
     images = (decode_square(sample.data, LARGEST_SIDE) for sample in samples)
     return next((len(image) for image in images if image is not None), LARGEST_SIDE)

@@ -15,16 +15,16 @@ FROM_PRETRAINED = ("linear", "finetune")
 class EvaluateOptions(Cached, Seeded):
     classifier: str | None = option(
         "",
-        "the judge that is trained (default: cnn for images, linear for features)",
+        "the judge that is trained (default: linear, and for images also cnn; cnn alone without a pretrained model)",
         default=None,
         choices=(*FROM_PRETRAINED, *FROM_SCRATCH),
     )
     size: int | None = option(
-        "PX", "the side at which images are compared (default: the synthetic set's)", default=None, low=1, high=MAX_SIZE
+        "PX", "the side for judges from scratch (default: the synthetic set's)", default=None, low=1, high=MAX_SIZE
     )
     extractor: str | None = option(
         "NAME",
-        "for linear and finetune; none gives linear pixels (default: ResNet-18, or the one that a feature set names)",
+        "for linear and finetune, or none (default: ResNet-50 unless the release saw it; a feature set's own)",
         default=None,
         may_be_path=True,
     )
@@ -35,7 +35,7 @@ class EvaluateOptions(Cached, Seeded):
         "N", "images for the Fréchet distance, precision and recall; 0 skips them", default=500, low=0
     )
     fidelity_extractor: str | None = option(
-        "NAME", "their space (default facebook/dinov2-small)", default=None, may_be_path=True
+        "NAME", "their space (default: ResNet-50 unless the release saw it)", default=None, may_be_path=True
     )
 
 
@@ -72,8 +72,10 @@ class EvaluateResult(Result):
     own_extractor: bool
     #: With `train` and a pretrained judge: the measures above, when it is trained on as many real images.
     as_many_real: dict[str, Any] | None
+    #: Beside the default judge: the measures above for `cnn`.
+    from_scratch: dict[str, Any] | None
     fidelity: dict[str, float] | None
-    #: With `train`: how many test images overlap with it, and the scores without them.
+    #: With `train`: how many test images overlap with it. They are not scored, unless all do.
     overlap: dict[str, Any] | None
     #: With `train`: how often its images repeat.
     copies: dict[str, float] | None

@@ -18,7 +18,11 @@ from vpntk_dist.release.release import Release
 PROGRAM = "classifier.pt2"
 DESCRIPTION = "classifier.json"
 #: The side of the square that an image is cut or padded to, by `--fit`.
-_SIDE = {"crop": "min(image.size)  # The central square.", "pad": "max(image.size)  # Padded with black."}
+_SIDE = {
+    "auto": "min(image.size) if 5 * min(image.size) >= 4 * max(image.size) else max(image.size)",
+    "crop": "min(image.size)  # The central square.",
+    "pad": "max(image.size)  # Padded with black.",
+}
 _USAGE = """\
 ```python
 import json

@@ -33,9 +33,9 @@ def sample(settings: SampleSettings) -> SampleResult:
     form = set_format(model, settings.format, settings.count, settings.effort, **measures)
     form.custodian = Custodian(**settings.custodian())
     with ranks.monitor(out, settings.tensorboard, settings.trace(out)) as monitor:
-        sampler = _sampler(model, settings, ranks)
+        sampler = open_sampler(model, settings, ranks)
         chosen = [settings.count, settings.seed, settings.format, settings.effort]
-        borrowed = [settings.generator, settings.autoencoder]
+        borrowed = [settings.generator]
         # Another kind of device draws other noise from a seed.
         key = digest([model.description, chosen, borrowed, ranks.device.type, sampler.block_size])
         ranks.agree([model.description, chosen, sampler.block_size])
@@ -60,11 +60,9 @@ def least_effort(prompt: str) -> float:
     return LEAST_EFFORT if load_prompt(prompt).has_effort else 1
 
 
-def _sampler(model: Model, settings: SampleSettings, ranks: Ranks) -> Sampler:
+def open_sampler(model: Model, settings: SampleSettings, ranks: Ranks) -> Sampler:
     prompt = model.prompt.to(ranks.device)
     ranks.each(lambda: prompt.attach(settings.generator, ranks.device))
-    if autoencoder := settings.autoencoder:
-        ranks.each(lambda: prompt.use_autoencoder(autoencoder, ranks.device))
     if prompt.needs_release:
         release = ranks.each(lambda: model.read_release(Path(settings.model)))
         feature_map = reopen(release, settings, settings.extractor, ranks, rough=True)

@@ -24,9 +24,6 @@ class SampleOptions(Reopening, Generating, Seeded, Watched):
     extractor: str | None = option(
         "DIR", "the release's extractor, where it cannot be found by name", default=None, may_be_path=True, free=True
     )
-    autoencoder: str | None = option(
-        "NAME", "for --prompt blend: blend in the latents of this public AutoencoderKL", default=None, may_be_path=True
-    )
     card_description: str | None = option(
         "TEXT", "for the data set card: what the images show", default=None, free=True
     )

@@ -1,18 +1,17 @@
 """A small network trained from scratch, by one recipe for every method and for real data."""
 
-import math
+from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.evaluation.image_sets import Spool
 
 STEPS = 600
 BATCH = 128
 SMOOTHING = 0.1
-WEIGHT_DECAY = 0.05
+_WEIGHT_DECAY = 0.05
 _RATE = 3e-3
 _DROPOUT = 0.3
 #: The side to which the last maps are pooled.
@@ -21,26 +20,22 @@ _GRID = 4
 _WIDTHS = (32, 64, 128)
 
 
-def train_cnn(images: Spool, classes: int, ranks: Ranks) -> nn.Module:
-    """A module from uint8 images [n, side, side, 3] to class probabilities."""
-    network = _network(classes).to(ranks.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    optimizer = torch.optim.AdamW(network.parameters(), weight_decay=WEIGHT_DECAY, fused=True)
+def training(network: nn.Module, images: Spool, device: torch.device) -> Iterator[None]:
+    """Train in place, and yield after each step."""
+    optimizer = torch.optim.AdamW(network.parameters(), weight_decay=_WEIGHT_DECAY, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, _RATE, total_steps=STEPS)
-    with ranks.progress("cnn", STEPS, "step") as progress:
-        for rows in torch.randint(len(images), (STEPS, BATCH)):
-            logits = network(images[rows].to(ranks.device))
-            F.cross_entropy(logits, images.labels[rows].to(ranks.device), label_smoothing=SMOOTHING).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            schedule.step()
-            progress.update()
+    for rows in torch.randint(len(images), (STEPS, BATCH)):
+        logits = network(images[rows].to(device))
+        F.cross_entropy(logits, images.labels[rows].to(device), label_smoothing=SMOOTHING).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+        yield
+
+
+def scoring(network: nn.Module) -> nn.Module:
+    """A module from uint8 images [n, side, side, 3] to class probabilities."""
     return nn.Sequential(network, nn.Softmax(1))
-
-
-def epochs(count: int, steps: int, batch: int) -> Tensor:
-    """The rows of each step. No image comes twice before all have come once."""
-    order = torch.cat([torch.randperm(count) for _ in range(math.ceil(steps * batch / count))])
-    return order[: steps * batch].view(steps, batch)
 
 
 def block(width: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Module:
@@ -55,7 +50,7 @@ class Centred(nn.Module):
         return images.permute(0, 3, 1, 2) / 127.5 - 1
 
 
-def _network(classes: int) -> nn.Module:
+def new_network(classes: int) -> nn.Module:
     first, second, last = _WIDTHS
     body = [block(3, first, kernel=4, stride=2), block(first, second, stride=2), block(second, last, stride=2)]
     head = [nn.AdaptiveAvgPool2d(_GRID), nn.Flatten(), nn.Dropout(_DROPOUT), nn.Linear(last * _GRID**2, classes)]

@@ -1,53 +1,44 @@
-"""How close synthetic images lie to real ones in DINOv2's space."""
+"""How close synthetic images lie to real ones, among a pretrained model's features."""
 
 import torch
 from torch import Tensor
 
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.storage import Json
-from vpntk_dist.engine.extractors import POOLED, load_extractor
 from vpntk_dist.engine.weights import Weights
-from vpntk_dist.evaluation.image_sets import drawn_places, pixel_rows
+from vpntk_dist.evaluation.image_sets import drawn_places
+from vpntk_dist.evaluation.pretrained import Pretrained
 from vpntk_shards import ShardSet
 
 EXTRACTOR = "facebook/dinov2-small"
-SIDE = 112
+SIDE = 224
 NEIGHBOURS = 3
-_BATCH = 32
 #: Rows whose distances to all others are held at once.
 _CHUNK = 1024
 
 
 def of_sets(made: ShardSet, real: ShardSet, size: int, count: int, weights: Weights) -> Json | None:
-    """`fidelity` of two sets at the side `size`. Only the images that are compared are decoded."""
+    return fidelity(made, real, count, Pretrained(weights, Ranks.alone()))
+
+
+def fidelity(made: ShardSet, real: ShardSet, count: int, model: Pretrained) -> Json | None:
+    """Compare equally many images of each set, at most `count`, on which the figures depend. All ranks call this."""
     count = min(count, made.manifest.count, real.manifest.count)
+    ours = model.features(made, drawn_places(made.manifest.count, count, "fidelity")).values
+    theirs = model.features(real, drawn_places(real.manifest.count, count, "fidelity")).values
 
-    def pixels(shards: ShardSet) -> Tensor:
-        return pixel_rows(shards, min(size, SIDE), drawn_places(shards.manifest.count, count, "fidelity")).values
+    def measures() -> Json | None:
+        if (compared := min(len(ours), len(theirs))) <= NEIGHBOURS:
+            return None
+        return {
+            "extractor": model.weights.name,
+            "images": compared,
+            "frechet_distance": frechet_distance(ours, theirs),
+            "precision": covered(ours, theirs),
+            "recall": covered(theirs, ours),
+        }
 
-    return fidelity(pixels(made), pixels(real), count, weights, Ranks.alone())
-
-
-def fidelity(synthetic: Tensor, real: Tensor, count: int, weights: Weights, ranks: Ranks) -> Json | None:
-    """Compare equally many uint8 images of each set, at most `count`. Figures depend on that number."""
-    if (count := min(count, len(synthetic), len(real))) <= NEIGHBOURS:
-        return None
-    extractor = load_extractor(weights, SIDE, ranks.device, torch.float32)
-
-    def features(images: Tensor) -> Tensor:
-        rows = drawn_places(len(images), count, "fidelity")
-        batches = (images[part].to(ranks.device).permute(0, 3, 1, 2) / 255 for part in rows.split(_BATCH))
-        return torch.cat([extractor(batch, [POOLED])[POOLED].cpu() for batch in batches])
-
-    made = features(synthetic)
-    seen = features(real)
-    return {
-        "extractor": weights.name,
-        "images": count,
-        "frechet_distance": frechet_distance(made, seen),
-        "precision": covered(made, seen),
-        "recall": covered(seen, made),
-    }
+    return model.ranks.main(measures)
 
 
 def frechet_distance(a: Tensor, b: Tensor) -> float:

@@ -1,82 +1,154 @@
-"""All layers of a pretrained timm model, trained by one recipe for every method and for real data."""
+"""Fine-tune any timm model on a synthetic set. It needs torch and timm, and no vpntk.
 
+    python finetune.py synthetic --out tuned --test REAL
+
+REAL has a folder of real images for each class. `timm.create_model("local-dir:tuned", pretrained=True)` loads the
+result. vpntk's `finetune` judge trains by this very file, so its score is the one that you can expect.
+"""
+
+import argparse
+import io
+import json
 import math
+import tarfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import torch
-import torch.nn.functional as F
+from PIL import Image, ImageOps
 from torch import Tensor, nn
 
-from vpntk_dist.common.errors import UserError
-from vpntk_dist.common.ranks import Ranks
-from vpntk_dist.engine.extractors import resize
-from vpntk_dist.engine.weights import Weights
-from vpntk_dist.evaluation.cnn import SMOOTHING, WEIGHT_DECAY, epochs
-from vpntk_dist.evaluation.image_sets import Spool
-
+MODEL = "timm/resnet50.a1_in1k"
+SEED = 0
 EPOCHS = 4
 LEAST_STEPS = 50
 MOST_STEPS = 600
 BATCH = 32
-#: Smaller images are enlarged to this side.
-LEAST_SIDE = 64
-_BODY_RATE = 3e-3
-_HEAD_RATE = 1e-2
+HEAD_RATE = 1e-2
+#: Batch norm makes a network indifferent to the scale of its filters, so it bears far larger steps.
+BATCH_NORM_RATE = 3e-3
+BODY_RATE = 1e-4
 #: The share of the steps over which the rates rise.
-_WARM_UP = 0.2
+WARM_UP = 0.2
+WEIGHT_DECAY = 0.05
+SMOOTHING = 0.1
 
 
-class Pretrained(nn.Module):
-    """uint8 images [n, side, side, 3] to logits, through a timm model with a new head."""
+def new_model(name: str, classes: int) -> Any:
+    """`name` is that of a folder or of a model on the hub. A random head would push the body about, so it is zero."""
+    import timm
 
-    mean: Tensor
-    std: Tensor
-    model: Any
-
-    def __init__(self, weights: Weights, classes: int) -> None:
-        import timm
-
-        super().__init__()
-        try:
-            self.model = timm.create_model(f"local-dir:{weights.folder}", pretrained=True, num_classes=classes)
-            head = list(self.model.get_classifier().parameters())
-        except Exception:  # timm raises many kinds of error for a folder that it cannot read.
-            raise UserError(
-                f"--classifier finetune needs a timm classifier, and {weights.folder} cannot be loaded as one. "
-                "Give one such as timm/resnet18.a1_in1k as --extractor, or use --classifier linear."
-            ) from None
-        for weight in head:  # A random head would first push the body's features about at random.
-            nn.init.zeros_(weight)
-        config = self.model.pretrained_cfg
-        self.fixed_side = config["input_size"][-1] if config.get("fixed_input_size") else None
-        self.register_buffer("mean", torch.tensor(config["mean"]).view(-1, 1, 1))
-        self.register_buffer("std", torch.tensor(config["std"]).view(-1, 1, 1))
-
-    def forward(self, images: Tensor) -> Tensor:
-        side = self.fixed_side or max(images.shape[1], LEAST_SIDE)
-        pixels = resize(images.permute(0, 3, 1, 2) / 255, side)
-        return self.model((pixels - self.mean) / self.std)
+    source = f"local-dir:{name}" if Path(name).is_dir() else f"hf-hub:{name}" if "/" in name else name
+    model: Any = timm.create_model(source, pretrained=True, num_classes=classes)
+    for weight in model.get_classifier().parameters():
+        nn.init.zeros_(weight)
+    return model
 
 
-def train_pretrained(weights: Weights, images: Spool, classes: int, ranks: Ranks) -> nn.Module:
-    """A module from uint8 images [n, side, side, 3] to class probabilities."""
-    network = Pretrained(weights, classes).train()
-    network.to(ranks.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    head = list(network.model.get_classifier().parameters())
-    body = [weight for weight in network.parameters() if all(weight is not own for own in head)]
-    steps = min(max(math.ceil(EPOCHS * len(images) / BATCH), LEAST_STEPS), MOST_STEPS)
-    optimizer = torch.optim.AdamW([{"params": body}, {"params": head}], weight_decay=WEIGHT_DECAY, fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(
-        optimizer, [_BODY_RATE, _HEAD_RATE], total_steps=steps, pct_start=_WARM_UP, cycle_momentum=False
-    )
-    with ranks.progress("finetune", steps, "step") as progress:
-        for rows in epochs(len(images), steps, BATCH):
-            pixels = images[rows]
-            pixels = torch.where(torch.rand(BATCH, 1, 1, 1) < 0.5, pixels.flip(2), pixels)
-            logits = network(pixels.to(ranks.device))
-            F.cross_entropy(logits, images.labels[rows].to(ranks.device), label_smoothing=SMOOTHING).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            schedule.step()
-            progress.update()
-    return nn.Sequential(network, nn.Softmax(1))
+Pretrained = lambda weights, classes: new_model(str(weights.folder), classes)  # noqa: E731
+
+
+def usual_transform(config: dict[str, Any]) -> Callable[[Image.Image], Tensor]:
+    """From an RGB image to uint8 [3, side, side], resized and cropped as a model's `pretrained_cfg` says."""
+    from timm.data import create_transform, resolve_data_config
+
+    return create_transform(**resolve_data_config(pretrained_cfg=config), normalize=False)
+
+
+def logits_of(model: Any, pixels: Tensor) -> Tensor:
+    """For uint8 images [n, side, side, 3]."""
+    device = next(model.parameters()).device
+    mean, std = (torch.tensor(model.pretrained_cfg[name], device=device) for name in ("mean", "std"))
+    return model(((pixels.to(device) / 255 - mean) / std).permute(0, 3, 1, 2))
+
+
+def steps_for(count: int) -> int:
+    return min(max(math.ceil(EPOCHS * count / BATCH), LEAST_STEPS), MOST_STEPS)
+
+
+def training(model: Any, pixels_of: Callable[[Tensor], Tensor], labels: Tensor, seed: int) -> Iterator[float]:
+    """Train in place, and yield each step's loss. `pixels_of` gives the images of some rows, as `logits_of` wants."""
+    torch.manual_seed(seed)
+    model.train().to(memory_format=torch.channels_last)
+    head = list(model.get_classifier().parameters())
+    body = [weight for weight in model.parameters() if all(weight is not own for own in head)]
+    has_batch_norm = any(isinstance(module, nn.BatchNorm2d) for module in model.modules())
+    rates = [BATCH_NORM_RATE if has_batch_norm else BODY_RATE, HEAD_RATE]
+    steps = steps_for(len(labels))
+    optimizer = torch.optim.AdamW([{"params": body}, {"params": head}], weight_decay=WEIGHT_DECAY)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, rates, steps, pct_start=WARM_UP, cycle_momentum=False)
+    order = torch.cat([torch.randperm(len(labels)) for _ in range(math.ceil(steps * BATCH / len(labels)))])
+    for rows in order.split(BATCH)[:steps]:
+        pixels = pixels_of(rows)
+        logits = logits_of(model, torch.where(torch.rand(BATCH, 1, 1, 1) < 0.5, pixels.flip(2), pixels))
+        loss = nn.functional.cross_entropy(logits, labels[rows].to(logits.device), label_smoothing=SMOOTHING)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+        yield loss.item()
+    model.eval()
+
+
+def read_set(folder: Path) -> tuple[list[str], list[tuple[bytes, int]]]:
+    """The classes, and each sample's PNG and class, from tars or from class folders."""
+    if (folder / "folders.json").exists():
+        classes = json.loads((folder / "folders.json").read_bytes())["classes"]
+        paths = sorted(folder.glob("*/*.png"), key=lambda path: path.name)
+        return classes, [(path.read_bytes(), classes.index(unquote(path.parent.name))) for path in paths]
+    classes = json.loads((folder / "manifest.json").read_bytes())["classes"]
+    samples = []
+    for path in sorted(folder.glob("*.tar")):
+        with tarfile.open(path) as tar:
+            files = {member.name: stream.read() for member in tar if (stream := tar.extractfile(member))}
+        keys = [name.removesuffix(".png") for name in files if name.endswith(".png")]
+        samples += [(files[f"{key}.png"], int(files[f"{key}.cls"])) for key in keys]
+    return classes, samples
+
+
+def main() -> None:
+    from timm.data.readers import is_img_extension
+    from timm.models._hub import save_for_hf
+    from tqdm import tqdm
+
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("synthetic", type=Path, nargs="?", default=Path(__file__).with_name("synthetic"))
+    parser.add_argument("--model", default=MODEL, help="a timm model's name or folder (default: %(default)s)")
+    parser.add_argument("--out", type=Path, default="tuned", help="a new folder (default: %(default)s)")
+    parser.add_argument("--test", type=Path, help="real images to score on, in a folder for each class")
+    parser.add_argument("--seed", type=int, default=SEED)
+    options = parser.parse_args()
+    classes, samples = read_set(options.synthetic)
+    found = sorted(options.test.glob("[!.]*/**/[!.]*")) if options.test else []
+    truths = {
+        path: unquote(path.relative_to(options.test).parts[0])
+        for path in found
+        if is_img_extension(path.suffix.lower())
+    }
+    if options.test and not (truths and set(truths.values()) <= set(classes)):
+        parser.error(f"{options.test} must hold JPEGs or PNGs, in folders that are named after the classes {classes}")
+    if options.out.exists():
+        parser.error(f"{options.out} already exists: give a new --out")
+    model = new_model(options.model, len(classes)).to("cuda" if torch.cuda.is_available() else "cpu")
+    transform = usual_transform(model.pretrained_cfg)
+
+    def prepared(data: bytes) -> Tensor:
+        image = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+        return transform(image.convert("RGB")).permute(1, 2, 0)  # A grey image gets three equal channels.
+
+    def pixels_of(rows: Tensor) -> Tensor:
+        return torch.stack([prepared(samples[row][0]) for row in rows])
+
+    labels = torch.tensor([label for _, label in samples])
+    losses = list(tqdm(training(model, pixels_of, labels, options.seed), total=steps_for(len(labels)), disable=None))
+    save_for_hf(model, options.out, {"label_names": classes}, safe_serialization=True)
+    with torch.no_grad():
+        given = {path: classes[logits_of(model, prepared(path.read_bytes())[None]).argmax()] for path in truths}
+    accuracy = sum(given[path] == truths[path] for path in truths) / len(truths) if truths else None
+    print(json.dumps({"model": str(options.out), "last_loss": losses[-1], "accuracy": accuracy}))
+
+
+if __name__ == "__main__":
+    main()

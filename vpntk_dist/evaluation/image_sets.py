@@ -3,33 +3,43 @@
 Where a function takes `ranks`, each of them reads its share of the blocks, and only rank 0 gets the rows.
 """
 
+import io
 import logging
 import tempfile
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import accumulate, islice
+from itertools import accumulate
 from pathlib import Path
 from typing import IO, NamedTuple
 
 import torch
+from PIL import Image, ImageOps
 from torch import Tensor
 
 from vpntk_dist.common import seeds
 from vpntk_dist.common.errors import UserError
+from vpntk_dist.common.machine import cores_per_rank
 from vpntk_dist.common.ranks import Ranks
+from vpntk_dist.common.storage import read_json
 from vpntk_dist.engine.compute import Compute
+from vpntk_dist.engine.drawing.card import FOLDERS, rows_in_folders
 from vpntk_dist.engine.extractors import POOLED
 from vpntk_dist.engine.feature_map import FeatureMap
+from vpntk_dist.engine.releasing.decoding import default_workers
 from vpntk_dist.engine.releasing.reader import Reader, decode_images
 from vpntk_dist.engine.weights import Weights
 from vpntk_dist.release.recipe import PIXELS, ExtractorSpec, Recipe
-from vpntk_shards import Reading, Sample, ShardSet, decode_square, open_shards, pack, splits, write_shards
+from vpntk_shards import Reading, ShardSet, open_shards, pack, splits, write_manifest
+from vpntk_shards.tars import write_tar
 
 logger = logging.getLogger("vpntk")
 _CPU = torch.device("cpu")
-#: Chosen images are decoded this many at a time.
-_BATCH = 64
+#: Whole or chosen images are taken this many at a time. Small batches keep activations in a CPU's cache.
+_CPU_BATCH = 8
+_GPU_BATCH = 128
+Through = Callable[[Tensor], Tensor]
 
 
 class Rows(NamedTuple):
@@ -40,6 +50,10 @@ class Rows(NamedTuple):
     #: Each row's place among all images of the set.
     places: Tensor
 
+    @staticmethod
+    def none() -> "Rows":
+        return Rows(torch.empty(0), torch.empty(0, dtype=torch.long), torch.empty(0, dtype=torch.long))
+
 
 @contextmanager
 def opened(location: str | Path, split: str | None = None, reading: Reading | None = None) -> Iterator[ShardSet]:
@@ -49,23 +63,24 @@ def opened(location: str | Path, split: str | None = None, reading: Reading | No
         yield open_shards(location)
         return
     with tempfile.TemporaryDirectory() as scratch:
-        split = split if splits(folder) else None
-        pack(folder, Path(scratch) / "shards", split=split, allow_flat=True, **(reading or Reading()).as_json())
-        yield open_shards(Path(scratch) / "shards")
+        out = Path(scratch) / "shards"
+        if (folder / FOLDERS).exists():
+            _pack_synthetic(folder, out)
+        else:
+            split = split if splits(folder) else None
+            pack(folder, out, split=split, allow_flat=True, **(reading or Reading()).as_json())
+        yield open_shards(out)
 
 
-@contextmanager
-def at_most(shards: ShardSet, count: int | None, size: int, seed: int) -> Iterator[ShardSet]:
-    """The set itself, or `count` of its images, drawn at random and reduced to `size`, as temporary shards."""
-    if count is None or count >= shards.manifest.count:
-        yield shards
-        return
-    samples = _samples_at(shards, drawn_places(shards.manifest.count, count, "subset", seed))
-    decoded = ((decode_square(sample.data, size), sample.label) for sample, _ in samples)
-    with tempfile.TemporaryDirectory() as scratch:
-        readable = ((pixels, label) for pixels, label in decoded if pixels is not None)
-        write_shards(readable, Path(scratch), shards.manifest.classes)
-        yield open_shards(scratch)
+def _pack_synthetic(folder: Path, out: Path) -> None:
+    """The shards that `sample` would have written in place of these folders."""
+    about = read_json(folder / FOLDERS, "synthetic folders", ["classes"])
+    files = rows_in_folders(folder, about["classes"])
+    if not files:
+        raise UserError(f"{folder} holds no readable image. Check the path.")
+    out.mkdir()
+    tar = write_tar(out, 0, 0, ({"png": (folder / file).read_bytes(), "cls": b"%d" % label} for file, label in files))
+    write_manifest([tar], out, about["classes"], extra=about)
 
 
 def compare_readings(reading: Reading, real: ShardSet) -> None:
@@ -85,9 +100,7 @@ def drawn_places(among: int, count: int, *key: object) -> Tensor:
 
 def pixel_rows(shards: ShardSet, size: int, only: Tensor | None = None, ranks: Ranks | None = None) -> Rows:
     """All images as uint8 [n, size, size, 3], or those at the places `only`."""
-    if only is not None:
-        return joined(_chosen_batches(shards, size, only), len(only))
-    return whole_set(shards, pixel_batches(shards, size, ranks), ranks)
+    return whole_set(shards, pixel_batches(shards, size, ranks, only=only), ranks, only)
 
 
 def feature_rows(
@@ -98,7 +111,7 @@ def feature_rows(
     cache: str | Path | None = None,
     ranks: Ranks | None = None,
 ) -> Rows:
-    """Pooled features of norm 1."""
+    """Pooled features of norm 1, as a release of that size reads them."""
     ranks = ranks or Ranks.alone()
 
     def batches() -> Iterator[Rows]:
@@ -111,36 +124,85 @@ def feature_rows(
 
 
 def pixel_batches(
-    shards: ShardSet, size: int, ranks: Ranks | None = None, through: Callable[[Tensor], Tensor] | None = None
+    shards: ShardSet, size: int, ranks: Ranks | None = None, through: Through | None = None, only: Tensor | None = None
 ) -> Iterator[Rows]:
-    """This rank's images as uint8 [n, size, size, 3], or what `through` makes of batches of one shape in [0, 1]."""
-    reader = Reader(shards, FeatureMap(Recipe("", size, 0, (), None), 1, Compute(_CPU)))
-    return _batches(reader, PIXELS, ranks or Ranks.alone(), through or as_bytes)
+    """This rank's images as uint8 [n, size, size, 3], or what `through` makes of batches of them in [0, 1]."""
+    ranks = ranks or Ranks.alone()
+    convert = through or as_bytes
+
+    def decode(files: list[bytes]) -> tuple[Tensor, list[bool]]:
+        images, readable = decode_images(files, size, _CPU)
+        return convert(images).cpu(), readable
+
+    if only is not None:
+        return _chosen_batches(shards, only, ranks, decode)
+    feature_map = FeatureMap(Recipe("", size, 0, (), None), 1, Compute(_CPU))
+    return _batches(Reader(shards, feature_map, workers=default_workers(ranks.device)), PIXELS, ranks, convert)
+
+
+def whole_batches(
+    shards: ShardSet,
+    transform: Callable[[Image.Image], Tensor],
+    only: Tensor | None,
+    ranks: Ranks,
+    through: Through = Tensor.contiguous,
+) -> Iterator[Rows]:
+    """What `through` makes of batches of this rank's images, each taken at its full size and transformed."""
+
+    def transformed(file: bytes) -> Tensor | None:
+        image = decode_whole(file)
+        return None if image is None else transform(image)
+
+    with ThreadPoolExecutor(cores_per_rank()) as threads:
+        blank = transform(Image.new("RGB", (1, 1)))
+
+        def decode(files: list[bytes]) -> tuple[Tensor, list[bool]]:
+            images = list(threads.map(transformed, files))
+            batch = torch.stack([blank if image is None else image for image in images])
+            return through(batch), [image is not None for image in images]
+
+        yield from _chosen_batches(shards, torch.arange(shards.manifest.count) if only is None else only, ranks, decode)
+
+
+def decode_whole(file: bytes) -> Image.Image | None:
+    try:
+        return ImageOps.exif_transpose(Image.open(io.BytesIO(file))).convert("RGB")
+    except Exception:
+        return None
 
 
 def whole_set(
-    shards: ShardSet, batches: Iterator[Rows], ranks: Ranks | None, keep: Callable[[Rows], Rows] | None = None
+    shards: ShardSet,
+    batches: Iterator[Rows],
+    ranks: Ranks | None,
+    only: Tensor | None = None,
+    keep: Callable[[Rows], Rows] | None = None,
 ) -> Rows:
-    """All ranks' batches of a set, joined. Refuses a set with no readable image."""
+    """All ranks' batches of a set, or of its places `only`, joined."""
     ranks = ranks or Ranks.alone()
-    rows = joined(batches, shards.manifest.count, ranks, keep)
-    readable = ranks.broadcast(len(rows.labels))
+    count = shards.manifest.count if only is None else len(only)
+    rows = joined(batches, count, ranks, keep)
+    require_readable(shards, rows, count, ranks)
+    return rows
+
+
+def require_readable(shards: ShardSet, rows: Rows, asked: int, ranks: Ranks) -> None:
+    """Refuse a set with no readable image."""
 
     def check() -> None:
-        if not readable:
+        if not len(rows.labels):
             raise UserError(f"{shards.location} holds no readable image. Check the path.")
-        if readable < shards.manifest.count:
-            logger.warning("Private: %d unreadable images are left out.", shards.manifest.count - readable)
+        if len(rows.labels) < asked:
+            logger.warning("Private: %d unreadable images are left out.", asked - len(rows.labels))
 
     ranks.main(check)
-    return rows
 
 
 def joined(
     batches: Iterator[Rows], most: int, ranks: Ranks | None = None, keep: Callable[[Rows], Rows] | None = None
 ) -> Rows:
     """At most `most` rows in all, or what `keep` leaves of them. They are copied into place, so none is held twice."""
-    whole = Rows(torch.empty(0), torch.empty(0, dtype=torch.long), torch.empty(0, dtype=torch.long))
+    whole = Rows.none()
     count = 0
 
     def take(rows: Rows) -> None:
@@ -165,11 +227,13 @@ class Spool:
     It is indexed like a uint8 tensor [n, size, size, 3], by a tensor of row numbers.
     """
 
-    def __init__(self, shards: ShardSet, size: int, file: IO[bytes], ranks: Ranks) -> None:
+    def __init__(
+        self, shards: ShardSet, batches: Iterator[Rows], size: int, only: Tensor | None, file: IO[bytes], ranks: Ranks
+    ) -> None:
         self._file = file
         self._size = size
         self._length = 3 * size**2
-        self._offsets, self.labels, _ = whole_set(shards, pixel_batches(shards, size, ranks), ranks, self._written)
+        self._offsets, self.labels, _ = whole_set(shards, batches, ranks, only, self._written)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -187,13 +251,7 @@ class Spool:
         return rows._replace(values=offsets)
 
 
-@contextmanager
-def spooled(shards: ShardSet, size: int, ranks: Ranks) -> Iterator[Spool]:
-    with tempfile.TemporaryFile() as file:
-        yield Spool(shards, size, file, ranks)
-
-
-def _batches(reader: Reader, signal: str, ranks: Ranks, convert: Callable[[Tensor], Tensor]) -> Iterator[Rows]:
+def _batches(reader: Reader, signal: str, ranks: Ranks, convert: Through) -> Iterator[Rows]:
     blocks = reader.shards.blocks
     starts = _starts(reader.shards)
     own = range(ranks.rank, len(blocks), ranks.size)
@@ -207,23 +265,27 @@ def _batches(reader: Reader, signal: str, ranks: Ranks, convert: Callable[[Tenso
                 progress.update(batch.count)
 
 
-def _chosen_batches(shards: ShardSet, size: int, places: Tensor) -> Iterator[Rows]:
-    chosen = _samples_at(shards, places)
-    while batch := list(islice(chosen, _BATCH)):
-        images, readable = decode_images([sample.data for sample, _ in batch], size, _CPU)
-        labels = torch.tensor([sample.label for sample, _ in batch])
-        rows = Rows(as_bytes(images), labels, torch.tensor([place for _, place in batch]))
-        yield Rows(*(part[torch.tensor(readable)] for part in rows))
-
-
-def _samples_at(shards: ShardSet, places: Tensor) -> Iterator[tuple[Sample, int]]:
-    """In stored order, each with its place. Blocks that hold none of them are not read."""
+def _chosen_batches(
+    shards: ShardSet, places: Tensor, ranks: Ranks, decode: Callable[[list[bytes]], tuple[Tensor, list[bool]]]
+) -> Iterator[Rows]:
+    """Blocks that hold none of the places are not read. No batch spans two, so the ranks' number changes none."""
     starts = _starts(shards)
     ordered = places.sort().values
-    edges = torch.searchsorted(ordered, torch.tensor(starts[1:-1], dtype=torch.long))
-    for block, wanted in enumerate(ordered.tensor_split(edges)):
-        samples = shards.read(block) if len(wanted) else []
-        yield from ((samples[place - starts[block]], place) for place in wanted.tolist())
+    by_block = ordered.tensor_split(torch.searchsorted(ordered, torch.tensor(starts[1:-1], dtype=torch.long)))
+    own = [(block, wanted) for block, wanted in enumerate(by_block) if len(wanted)][ranks.rank :: ranks.size]
+    with ranks.progress("read", sum(len(wanted) for _, wanted in own), "image") as progress:
+        for block, wanted in own:
+            stored = shards.read(block)
+            for batch in wanted.split(batch_size(ranks.device)):
+                samples = [stored[place - starts[block]] for place in batch.tolist()]
+                values, readable = decode([sample.data for sample in samples])
+                labels = torch.tensor([sample.label for sample in samples])
+                yield Rows(*(part[torch.tensor(readable)] for part in (values, labels, batch)))
+                progress.update(len(batch))
+
+
+def batch_size(device: torch.device) -> int:
+    return _GPU_BATCH if device.type == "cuda" else _CPU_BATCH
 
 
 def _starts(shards: ShardSet) -> list[int]:

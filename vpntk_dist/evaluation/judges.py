@@ -3,12 +3,13 @@
 All ranks share the reading, the feature extraction and the scoring. Rank 0 trains, so no score depends on their number.
 """
 
+import tempfile
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from sklearn.exceptions import ConvergenceWarning
@@ -19,11 +20,11 @@ from vpntk_dist.classifier.model import Classifier
 from vpntk_dist.common import seeds
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.ranks import Ranks
+from vpntk_dist.common.storage import Json
 from vpntk_dist.engine.drawing.features_file import FeatureSet
 from vpntk_dist.engine.views import unit
 from vpntk_dist.engine.weights import Weights, find_weights
-from vpntk_dist.evaluation.cnn import train_cnn
-from vpntk_dist.evaluation.finetune import train_pretrained
+from vpntk_dist.evaluation import cnn, finetune, resnet
 from vpntk_dist.evaluation.image_sets import (
     Rows,
     Spool,
@@ -31,24 +32,22 @@ from vpntk_dist.evaluation.image_sets import (
     feature_rows,
     pixel_batches,
     pixel_rows,
-    spooled,
+    whole_batches,
     whole_set,
 )
-from vpntk_dist.evaluation.resnet import train_resnet
-from vpntk_dist.release.recipe import NO_EXTRACTOR, ExtractorSpec
+from vpntk_dist.evaluation.pretrained import Pretrained
+from vpntk_dist.release.recipe import NO_EXTRACTOR, Recipe
 from vpntk_shards import ShardSet
 
-#: What `linear` and `finetune` start from, unless another model is named.
 PRETRAINED = "timm/resnet18.a1_in1k"
-#: For the images of a release that has seen that one.
 OTHER_PRETRAINED = "timm/resnet50.a1_in1k"
-#: `linear` enlarges smaller images to this side for its extractor. Without one, it takes pixels at the second or less.
 PROBE_SIDE = 96
+#: Without an extractor, `linear` takes pixels at this side or less.
 PIXEL_SIDE = 16
-#: The sides between which the networks that are trained from scratch take images, and the most for `finetune`.
+#: The sides between which the networks that are trained from scratch take images.
 LEAST_SIDE = 8
 LARGEST_SIDE = 64
-LARGEST_PRETRAINED_SIDE = 224
+FROM_SCRATCH = {"cnn": cnn, "resnet": resnet}
 #: Features have norm 1 at most, so one strength of penalty suits every extractor.
 _INVERSE_PENALTY = 10
 _ITERATIONS = 300
@@ -70,51 +69,39 @@ class Judge:
     #: The side at which it is given images.
     size: int
     ranks: Ranks
-    #: The pretrained model that it starts from, and where that is if its name is not enough.
-    extractor: ExtractorSpec | None = None
-    weights: Weights | str | None = None
+    #: The model that it starts from.
+    pretrained: Pretrained | None = None
     seed: int = 0
-    cache: str | Path | None = None
 
-    @staticmethod
-    def of_images(
-        name: str, test: ShardSet, size: int, ranks: Ranks, extractor: str | None, seed: int, cache: str | Path | None
-    ) -> "Judge":
-        weights = ranks.each(lambda: pretrained_weights(name, extractor))
-        if weights is None:
-            side = min(size, PIXEL_SIDE) if name == "linear" else min(max(size, LEAST_SIDE), LARGEST_SIDE)
-            return Judge(name, test, side, ranks, seed=seed)
-        side = size if name == "linear" else min(size, LARGEST_PRETRAINED_SIDE)
-        spec = ExtractorSpec(weights.name, weights.sha256, max(side, PROBE_SIDE))
-        return Judge(name, test, side, ranks, spec, weights, seed, cache)
+    def describe(self) -> Json:
+        trained = "through a pretrained extractor" if self.name == "linear" else "from pretrained weights"
+        return {
+            "classifier": self.name,
+            "trained": trained if self.pretrained else "from scratch",
+            "extractor": self.pretrained and self.pretrained.weights.name,
+            "size": self.size,
+        }
 
-    def trained_on(self, images: ShardSet) -> Predictions:
+    def trained_on(self, images: ShardSet, only: Tensor | None = None) -> Predictions:
+        """On all these images, or on those at the places `only`."""
         classes = images.manifest.classes
         indices = self.ranks.main(lambda: class_indices(classes, self.test))
         if self.name == "linear":
-            train = self._features(images)
+            train = self._features(images, only)
             test = self._regression(train.values, train.labels, self._test_features, len(classes))
         else:
-            test = self._network(images)
-        return Predictions(test.values, indices[test.labels], test.places, classes)
-
-    def trained_on_features(self, made: FeatureSet) -> Predictions:
-        classes = made.release["classes"]
-        indices = self.ranks.main(lambda: class_indices(classes, self.test))
-        test = self._test_features
-        if self.ranks.is_main:
-            test = test._replace(values=unit(test.values - made.centre))
-        test = self._regression(made.features, made.labels, test, len(classes))
+            test = self._network(images, only)
         return Predictions(test.values, indices[test.labels], test.places, classes)
 
     @cached_property
     def _test_features(self) -> Rows:
         return self._features(self.test)
 
-    def _features(self, images: ShardSet) -> Rows:
-        if self.extractor is not None:
-            return feature_rows(images, self.size, self.extractor, self.weights, self.cache, self.ranks)
-        rows = pixel_rows(images, self.size, ranks=self.ranks)
+    def _features(self, images: ShardSet, only: Tensor | None = None) -> Rows:
+        if self.pretrained:
+            rows = self.pretrained.features(images, only)
+            return rows._replace(values=unit(rows.values)) if self.ranks.is_main else rows
+        rows = pixel_rows(images, self.size, only, self.ranks)
         width = 3 * self.size**2
         return rows._replace(values=rows.values.reshape(-1, width).div(127.5).sub_(1).div_(width**0.5))
 
@@ -123,24 +110,115 @@ class Judge:
             return test
         return test._replace(values=linear_scores(features, labels, test.values, classes))
 
-    def _network(self, images: ShardSet) -> Rows:
+    def _network(self, images: ShardSet, only: Tensor | None) -> Rows:
         device = self.ranks.device
+        with tempfile.TemporaryFile() as file:
+            spool = Spool(images, self._batches(images, only), self.size, only, file, self.ranks)
+            network = self.ranks.main(lambda: self._trained(spool, len(images.manifest.classes)))
+        network.requires_grad_(False).to(device)
 
-        def train(spool: Spool) -> nn.Module:
-            with torch.random.fork_rng([device] if device.type == "cuda" else []):
-                torch.manual_seed(seeds.derive(self.name, self.seed))
-                return self._recipe(spool, len(images.manifest.classes), Ranks.alone()).eval().cpu()
+        def probabilities(pixels: Tensor) -> Tensor:
+            if self.pretrained:
+                return finetune.logits_of(network, pixels).softmax(1).cpu()
+            return network(pixels.to(device)).cpu()
 
-        with spooled(images, self.size, self.ranks) as spool:
-            network = self.ranks.main(lambda: train(spool)).requires_grad_(False).to(device)
-        batches = pixel_batches(self.test, self.size, self.ranks, lambda pixels: network(as_bytes(pixels).to(device)))
-        return whole_set(self.test, batches, self.ranks)
+        return whole_set(self.test, self._batches(self.test, None, probabilities), self.ranks)
 
-    @property
-    def _recipe(self) -> Callable[[Spool, int, Ranks], nn.Module]:
-        if isinstance(self.weights, Weights):
-            return partial(train_pretrained, self.weights)
-        return train_resnet if self.name == "resnet" else train_cnn
+    def _batches(
+        self, images: ShardSet, only: Tensor | None, through: Callable[[Tensor], Tensor] = Tensor.contiguous
+    ) -> Iterator[Rows]:
+        """What `through` makes of uint8 images [n, size, size, 3]."""
+        if self.pretrained:
+            return whole_batches(images, self.pretrained.pixels, only, self.ranks, through)
+        return pixel_batches(images, self.size, self.ranks, lambda pixels: through(as_bytes(pixels)), only)
+
+    def _trained(self, spool: Spool, classes: int) -> nn.Module:
+        ranks = Ranks.alone()
+        with seeds.seeded(seeds.derive(self.name, self.seed), ranks.device), seeds.repeatable():
+            training = start_training(self.name, self.pretrained, spool, classes, self.seed, ranks.device)
+            with ranks.progress(self.name, training.count, "step") as progress:
+                for _ in training.steps:
+                    progress.update()
+        return training.network.eval().cpu()
+
+
+@dataclass
+class FeatureJudge:
+    """`linear`, for feature vectors. The test images pass through the extractor as the release's own did."""
+
+    test: ShardSet
+    recipe: Recipe
+    ranks: Ranks
+    #: Where the extractor is, if its name is not enough.
+    weights: str | None
+    cache: str | Path | None
+    name = "linear"
+
+    def describe(self) -> Json:
+        assert self.recipe.extractor is not None
+        about = {"classifier": self.name, "trained": "through a pretrained extractor"}
+        return about | {"extractor": self.recipe.extractor.name, "size": self.recipe.size}
+
+    def trained_on(self, images: ShardSet, only: Tensor | None = None) -> Predictions:
+        train = self._features(images)
+        kept = slice(None) if only is None else torch.isin(train.places, only)
+        return self._predictions(train.values[kept], train.labels[kept], images.manifest.classes)
+
+    def trained_on_features(self, made: FeatureSet, only: Tensor | None) -> Predictions:
+        kept = slice(None) if only is None else only
+        return self._predictions(made.features[kept], made.labels[kept], made.release["classes"], made.centre)
+
+    @cached_property
+    def _test_features(self) -> Rows:
+        return self._features(self.test)
+
+    def _features(self, images: ShardSet) -> Rows:
+        assert self.recipe.extractor is not None
+        return feature_rows(images, self.recipe.size, self.recipe.extractor, self.weights, self.cache, self.ranks)
+
+    def _predictions(
+        self, features: Tensor, labels: Tensor, classes: Sequence[str], centre: Tensor | float = 0
+    ) -> Predictions:
+        indices = self.ranks.main(lambda: class_indices(classes, self.test))
+        scores, truths, places = self._test_features
+        if self.ranks.is_main:
+            scores = linear_scores(features, labels, unit(scores - centre), len(classes))
+        return Predictions(scores, indices[truths], places, classes)
+
+
+class Training(NamedTuple):
+    network: nn.Module
+    #: Each turn of this trains the network by a step.
+    steps: Iterator[object]
+    count: int
+
+
+def start_training(
+    name: str, pretrained: Pretrained | None, images: Any, classes: int, seed: int, device: torch.device
+) -> Training:
+    """`images` are a `Spool`, or anything that is indexed and labelled like one."""
+    if pretrained:
+        model = timm_model(pretrained.weights, classes).to(device)
+        steps = finetune.training(model, images.__getitem__, images.labels, seed)
+        return Training(model, steps, finetune.steps_for(len(images)))
+    recipe = FROM_SCRATCH[name]
+    network = recipe.new_network(classes).to(device, memory_format=torch.channels_last)
+    return Training(recipe.scoring(network), recipe.training(network, images, device), recipe.STEPS)
+
+
+def timm_model(weights: Weights, classes: int) -> nn.Module:
+    try:
+        return finetune.new_model(str(weights.folder), classes)
+    except Exception:  # timm raises many kinds of error for a folder that it cannot read.
+        raise UserError(
+            f"--classifier finetune needs a timm classifier, and {weights.folder} cannot be loaded as one. "
+            "Give one such as timm/resnet18.a1_in1k as --extractor, or use --classifier linear."
+        ) from None
+
+
+def side_from_scratch(name: str, size: int) -> int:
+    """The side at which a judge with no pretrained model takes a set of that size."""
+    return min(size, PIXEL_SIDE) if name == "linear" else min(max(size, LEAST_SIDE), LARGEST_SIDE)
 
 
 def classifier_predictions(classifier: Classifier, classes: Sequence[str], test: ShardSet, ranks: Ranks) -> Predictions:

@@ -1,11 +1,13 @@
 """A small residual network trained from scratch with flips and crops, by one recipe for all methods and real data."""
 
+import math
+from collections.abc import Iterator
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vpntk_dist.common.ranks import Ranks
-from vpntk_dist.evaluation.cnn import BATCH, SMOOTHING, Centred, block, epochs
+from vpntk_dist.evaluation.cnn import BATCH, SMOOTHING, Centred, block
 from vpntk_dist.evaluation.image_sets import Spool
 
 STEPS = 520
@@ -27,24 +29,27 @@ _WIDTHS = (32, 64, 96)
 _SHIFT_EVERY = 32
 
 
-def train_resnet(images: Spool, classes: int, ranks: Ranks) -> nn.Module:
-    """A module from uint8 images [n, side, side, 3] to class probabilities."""
-    network = _network(classes).to(ranks.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+def training(network: nn.Module, images: Spool, device: torch.device) -> Iterator[None]:
+    """Train in place, and yield after each step. No image comes twice before all have come once."""
     filters = [weight for weight in network.parameters() if weight.ndim == 4]
     rest = [weight for weight in network.parameters() if weight.ndim < 4]
     momenta = [torch.zeros_like(weight) for weight in filters]
     optimizer = torch.optim.Adam(rest, betas=_ADAM_BETAS, fused=True)
-    with ranks.progress("resnet", STEPS, "step") as progress:
-        for step, rows in enumerate(epochs(len(images), STEPS, BATCH)):
-            logits = network(_varied(images[rows]).to(ranks.device))
-            F.cross_entropy(logits, images.labels[rows].to(ranks.device), label_smoothing=SMOOTHING).backward()
-            left = 1 - step / STEPS
-            for weight, momentum in zip(filters, momenta, strict=True):
-                _muon_step(weight, momentum, _FILTER_RATE * left)
-            optimizer.param_groups[0]["lr"] = _ADAM_RATE * left
-            optimizer.step()
-            network.zero_grad()
-            progress.update()
+    order = torch.cat([torch.randperm(len(images)) for _ in range(math.ceil(STEPS * BATCH / len(images)))])
+    for step, rows in enumerate(order.split(BATCH)[:STEPS]):
+        logits = network(_varied(images[rows]).to(device))
+        F.cross_entropy(logits, images.labels[rows].to(device), label_smoothing=SMOOTHING).backward()
+        left = 1 - step / STEPS
+        for weight, momentum in zip(filters, momenta, strict=True):
+            _muon_step(weight, momentum, _FILTER_RATE * left)
+        optimizer.param_groups[0]["lr"] = _ADAM_RATE * left
+        optimizer.step()
+        network.zero_grad()
+        yield
+
+
+def scoring(network: nn.Module) -> nn.Module:
+    """A module from uint8 images [n, side, side, 3] to class probabilities."""
     return _BothWays(network)
 
 
@@ -94,7 +99,7 @@ class _Residual(nn.Module):
         return x + self.branch(x)
 
 
-def _network(classes: int) -> nn.Module:
+def new_network(classes: int) -> nn.Module:
     first, second, last = _WIDTHS
     body = [
         block(3, first, kernel=4, stride=2),

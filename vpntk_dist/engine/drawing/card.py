@@ -15,6 +15,7 @@ from vpntk_dist.common.storage import Json, write_bytes
 from vpntk_shards import class_columns, folder_name
 
 CARD = "README.md"
+FOLDERS = "folders.json"
 METADATA = "metadata.jsonl"
 NOT_ANATOMY = """\
 **A picture that looks like a scan is not anatomy.** What seems to be an organ, a lesion, a face or a place was never
@@ -64,6 +65,13 @@ def tar_members(classes: Sequence[str]) -> list[dict[str, bytes]]:
     """For each class, the files that a sample has in a tar besides its image and label: one for each column."""
     columns = class_columns(classes)
     return [{f"{name}.txt": values[n].encode() for name, values in columns.items()} for n in range(len(classes))]
+
+
+def rows_in_folders(folder: Path, classes: Sequence[str]) -> list[tuple[str, int]]:
+    """Each image's path within a set of class folders, and its class, in the order of the set's rows."""
+    names = list(map(folder_name, classes))
+    found = ((path.name, label) for label, name in enumerate(names) for path in (folder / name).glob("[!.]*.png"))
+    return [(f"{names[label]}/{file}", label) for file, label in sorted(found)]
 
 
 def write_card(folder: Path, release: Json, count: int, is_packed: bool, custodian: Custodian) -> None:

@@ -18,7 +18,7 @@ from vpntk_dist.common.machine import cores_per_rank
 from vpntk_dist.common.storage import Json, sync, write_json
 from vpntk_dist.engine.compute import Compute
 from vpntk_dist.engine.drawing import features_file
-from vpntk_dist.engine.drawing.card import Custodian, tar_members, write_card
+from vpntk_dist.engine.drawing.card import FOLDERS, Custodian, tar_members, write_card
 from vpntk_dist.engine.feature_map import FeatureMap
 from vpntk_dist.engine.fitting.model import Model
 from vpntk_dist.engine.prompts import FeaturePrompt
@@ -30,7 +30,6 @@ from vpntk_shards.manifest import Shard
 from vpntk_shards.tars import write_tar
 
 logger = logging.getLogger("vpntk")
-FOLDERS = "folders.json"
 PREVIEW = "preview.png"
 PREVIEW_CLASSES = 32
 PREVIEW_COLUMNS = 12
