@@ -5,6 +5,8 @@ Every `*_sums` function takes rows `x` (fp32, fp16 or bf16), unsorted int64 `lab
 computed, one row adds a vector of L2 norm at most its weight. A row that is not finite, or whose label is outside
 [0, classes), adds exactly zero.
 
+`layer_statistics` turns an extractor's map into such rows.
+
 `backend` is "triton", "torch" or "auto" (on CUDA, Triton or whatever `tuning` found faster; otherwise the twin). On
 CPU tensors, "triton" runs Triton's interpreter. Triton is imported on first use.
 """

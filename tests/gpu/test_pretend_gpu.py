@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from vpntk_dist.common import registry
+from support import PRESETS
 
 pytest.importorskip("triton")
 
@@ -21,7 +21,7 @@ def cases(tmp_path_factory):
     return json.loads((folder / "cases.json").read_text())
 
 
-@pytest.mark.parametrize("preset", registry.PRESETS.names())
+@pytest.mark.parametrize("preset", PRESETS)
 def test_each_preset_goes_from_shards_to_samples(preset, cases):
     found = cases[preset]
     assert "error" not in found, found["error"]

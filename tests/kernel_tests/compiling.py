@@ -15,7 +15,7 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
-from vpntk_kernels import Network, launch, modulus, stretch
+from vpntk_kernels import Network, launch, layer_statistics, modulus, stretch
 from vpntk_kernels.dispatch import Call
 from vpntk_kernels.trials.trial import OPERATIONS
 
@@ -82,3 +82,11 @@ def pixels_on_meta() -> None:
         canvas, sides = torch.empty(256, 256, 256, 3, dtype=torch.uint8), torch.empty(256, dtype=torch.int32)
     stretch(canvas, sides, torch.float16, backend="triton")
     modulus(torch.empty(256, 6, 16, 16, device="meta"), torch.empty(12, 1, 5, 5, device="meta"), 2, backend="triton")
+
+
+def layers_on_meta() -> None:
+    """A transformer's tokens without the first, and the first and last maps of a ResNet-50."""
+    for positions, channels, skipped in (256, 384, 1), (128 * 128, 64, 0), (64, 2048, 0):
+        tokens = torch.empty(64, skipped + positions, channels, device="meta", dtype=torch.bfloat16, requires_grad=True)
+        rows = layer_statistics(tokens[:, skipped:].mT[..., None], standardise=bool(skipped), backend="triton")
+        torch.autograd.grad(rows, tokens, torch.empty_like(rows))

@@ -5,25 +5,11 @@ import pytest
 import torch
 
 from kernel_tests.cases import DEVICE, relative_error
-from vpntk_dist.commands.bench import kernel, timing
+from vpntk_dist.commands.bench import kernel
 from vpntk_kernels import reference
 
 
-def test_rate_is_the_median_after_warm_up(monkeypatch):
-    costs, spent = iter([100.0, 1.0, 2.0, 0.5, 64.0]), []
-    monkeypatch.setattr(timing, "perf_counter", lambda: sum(spent))
-    assert timing.rate(lambda: spent.append(next(costs)), 10, torch.device("cpu"), seconds=1) == 5
-
-
-def test_rate_waits_for_the_gpu_once_for_many_quick_calls(monkeypatch):
-    queued, done = [], []
-    monkeypatch.setattr(timing, "perf_counter", lambda: done[-1] / 1024)
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: done.append(len(queued)))
-    assert timing.rate(lambda: queued.append(None), 3, torch.device("cuda"), seconds=1) == 3 * 1024
-    assert len(queued) > 10 * len(done)
-
-
-@pytest.mark.parametrize("work", kernel.QUICK_WORK, ids=lambda work: work.op)
+@pytest.mark.parametrize("work", kernel.QUICK_WORK[:4], ids=lambda work: work.op)
 def test_the_peers_compute_the_whole_result(work):
     work = replace(work, classes=3)
     (x, labels, weights), network = kernel.make_inputs(work, DEVICE)
@@ -43,8 +29,9 @@ def test_the_peers_compute_the_whole_result(work):
             assert relative_error(*gradients) < 1e-5, name
 
 
-def test_the_peers_of_the_residual_sums_agree():
-    work = kernel.Work("residual", "fp32", 16, 24, 0, 3)
+@pytest.mark.parametrize(("op", "width"), [("residual", 0), *((op, 3) for op in kernel.LAYERS)])
+def test_the_other_peers_agree(op, width):
+    work = kernel.Work(op, "fp32", 16, 24, width, 3)
     batch, _ = kernel.make_inputs(work, DEVICE)
     peers = kernel.peers(work, batch[1], None, compiled=False)
     assert relative_error(peers["twin"].sums(*batch), peers["eager"].sums(*batch)) < 1e-5
@@ -53,11 +40,11 @@ def test_the_peers_of_the_residual_sums_agree():
 def test_quick_rows():
     pytest.importorskip("triton")
     rows = json.loads(json.dumps(kernel.kernel_rows(DEVICE, quick=True)))
-    assert [row["op"] for row in rows] == ["forward", "forward+backward", "moments", "outer"]
+    assert [row["op"] for row in rows] == ["forward", "forward+backward", "moments", "outer", "statistics"]
     for row in rows:
         assert set(row) == {"op", "dtype", "n", "d", "width", "classes", "samples_per_s"}
         rates = row["samples_per_s"]
         assert rates.pop("compiled") is None and all(rate > 0 for rate in rates.values())
         assert set(rates) - {"auto"} == {"triton", "twin", "eager"} | (
-            {"vmap", "loop", "two_gemms"} if row["width"] else set()
+            {"vmap", "loop", "two_gemms"} if "forward" in row["op"] else set()
         )

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import vpntk_kernels
-from vpntk_dist.common import registry
+from support import PRESETS
 from vpntk_dist.engine.compute import Compute
 from vpntk_dist.engine.feature_map import FeatureMap
 from vpntk_dist.engine.prompts import load_prompt
@@ -20,7 +20,7 @@ from vpntk_dist.privacy.calibration import Guarantee
 from vpntk_kernels.dispatch import watching
 
 triton = pytest.importorskip("triton")
-from kernel_tests.compiling import CALLS, compiled_for, launch_on_meta, pixels_on_meta  # noqa: E402
+from kernel_tests.compiling import CALLS, compiled_for, launch_on_meta, layers_on_meta, pixels_on_meta  # noqa: E402
 
 # The shared memory that a program can have. Ampere's limit is that of its smallest GPUs, not the A100's.
 SHARED_BYTES = {80: 99 * 1024, 90: 227 * 1024}
@@ -51,6 +51,7 @@ def on_tensor_cores(launched, capability):
 def test_every_kernel_compiles_and_fits_on_ampere():
     with compiled_for(80) as launched:
         pixels_on_meta()
+        layers_on_meta()
         for call in CALLS:
             launch_on_meta(call)
     assert {kernel for kernel, _ in launched} == all_kernels()
@@ -86,7 +87,7 @@ def calls_of(name, stand_ins):
             yield replace(call, n=256, backward=call.op != "residual" and call.d > 1)
 
 
-@pytest.mark.parametrize("preset", registry.PRESETS.names())
+@pytest.mark.parametrize("preset", PRESETS)
 def test_each_presets_own_shapes_compile_and_fit_on_hopper(preset, stand_ins):
     calls = list(calls_of(preset, stand_ins))
     with compiled_for(90) as launched:

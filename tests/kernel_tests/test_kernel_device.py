@@ -63,15 +63,17 @@ def failed(**options):
 
 
 def test_the_full_comparison_finds_a_wrong_gradient_and_a_crash_and_nothing_else(monkeypatch):
+    from vpntk_kernels.layers import kernel as layers
     from vpntk_kernels.moments import kernel as moments
     from vpntk_kernels.pixels import kernel as pixels
 
     monkeypatch.setattr(comparison, "FULL", [call for call in comparison.FULL if call.op != "ntk"])
     gradient = moments.gradient
     monkeypatch.setattr(moments, "gradient", lambda *args: gradient(*args) * 0.9)
+    monkeypatch.setattr(layers, "gradient", lambda *args, right=layers.gradient: right(*args) * 0.9)
     monkeypatch.setattr(pixels, "stretch", None)
     found = failed()
-    assert set(found) == {"mean", "moments", "stretch"}
+    assert set(found) == {"mean", "moments", "statistics", "stretch"}
     assert found["mean"] == "the kernel is 1e-01 from the twin" and found["stretch"].startswith("TypeError")
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from vpntk_kernels import reference
 from vpntk_kernels.backend import uses_triton
 from vpntk_kernels.dispatch import Call, Choice
+from vpntk_kernels.layers import layer_statistics
 from vpntk_kernels.pixels import modulus, stretch
 from vpntk_kernels.trials.trial import TOLERANCE, Trial
 
@@ -56,7 +57,10 @@ def compare(device: torch.device, *, backend: str = "auto", quick: bool = False)
         triton = importlib.util.find_spec("triton") is not None
     ways = ["torch", "triton"] if triton else ["torch"]
     verdicts = [_verdict(str(call), partial(_sums, call, device, ways)) for call in (QUICK if quick else FULL)]
-    checks = {"stretch": _stretch, "modulus": _modulus}
+    checks: dict[str, Callable[..., list[tuple[bool, str]]]] = {"stretch": _stretch, "modulus": _modulus}
+    checks["statistics fp32"] = partial(_statistics, dtype=torch.float32, standardise=False, backward=not quick)
+    if not quick:
+        checks["statistics bf16 standardised"] = partial(_statistics, dtype=torch.bfloat16, standardise=True)
     return verdicts + [_verdict(name, partial(check, device, ways)) for name, check in checks.items()]
 
 
@@ -95,6 +99,33 @@ def _modulus(device: torch.device, ways: list[str]) -> list[tuple[bool, str]]:
     filters = torch.rand(12, 1, 5, 5, generator=generator) - 0.5
     found = {way: modulus(maps.to(device), filters.to(device), 2, backend=way) for way in ways}
     return _against(reference.modulus(maps, filters, 2), found)
+
+
+def _statistics(
+    device: torch.device, ways: list[str], dtype: torch.dtype, standardise: bool, backward: bool = True
+) -> list[tuple[bool, str]]:
+    """On a transformer's tokens without the first. They span several pieces, and end inside one."""
+    generator = torch.Generator().manual_seed(0)
+    tokens = (torch.randn(3, 1 + 13 * 13, 272, generator=generator) + 1).to(device, dtype)
+    maps = tokens[:, 1:].mT.unflatten(2, (13, 13)).requires_grad_()
+    pull = torch.randn(3, 2 * 272, generator=generator).to(device)
+
+    @torch.enable_grad()
+    def results(function: Callable[..., Tensor]) -> list[Tensor]:
+        rows = function(maps, standardise=standardise)
+        gradients = torch.autograd.grad(rows, maps, pull) if backward else ()
+        return [tensor.detach().double() for tensor in (rows, *gradients)]
+
+    expected = results(reference.layer_statistics)
+    findings = []
+    for way in ways:
+        name = "kernel" if way == "triton" else "twin"
+        found = results(partial(layer_statistics, backend=way))
+        error = float(torch.stack([(a - b).norm() / b.norm() for a, b in zip(found, expected, strict=True)]).max())
+        norm = float(found[0].norm(dim=1).max())
+        findings.append((error <= TOLERANCE[dtype], f"the {name} is {error:.0e} from the reference"))
+        findings.append((norm <= 1, f"a row of the {name} has the norm {norm:.7f}"))
+    return findings
 
 
 def _against(expected: Tensor, found: dict[str, Tensor]) -> list[tuple[bool, str]]:

@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Callable
-from time import perf_counter
 from typing import Any
 
 import torch
@@ -26,8 +25,7 @@ OPERATIONS: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
 }
 #: The largest relative L2 error that passes.
 TOLERANCE = {torch.float32: 5e-5, torch.float16: 2e-2, torch.bfloat16: 2e-2}
-SAMPLES = 5
-SAMPLE_SECONDS = 0.005
+TIMED_SECONDS = 0.05
 
 
 class Trial:
@@ -80,16 +78,13 @@ class Trial:
         return float((norms / self.weights[:alone]).max())
 
     def seconds(self, choice: Choice) -> float:
-        """The time of one call: the least of a few samples, each of enough calls for launches to overlap with work."""
+        """The median time of a call, among enough calls for launches to overlap with work."""
+        from torch.utils.benchmark import Timer
 
-        def sample(calls: int) -> float:
-            start = self._clock()
-            for _ in range(calls):
-                self.results(choice)
-            return (self._clock() - start) / calls
-
-        calls = math.ceil(SAMPLE_SECONDS / sample(1))
-        return min(sample(calls) for _ in range(SAMPLES))
+        timer = Timer(
+            "run(choice)", globals={"run": self.results, "choice": choice}, num_threads=torch.get_num_threads()
+        )
+        return timer.blocked_autorange(min_run_time=TIMED_SECONDS).median
 
     def _run(self, choice: Choice | None, x: Tensor, labels: Tensor, weights: Tensor) -> list[Tensor]:
         fast, exact = OPERATIONS[self.call.op]
@@ -121,8 +116,3 @@ class Trial:
 
     def _uniform(self, *shape: int) -> Tensor:
         return torch.rand(shape, generator=self._generator, device=self._generator.device).to(self.device)
-
-    def _clock(self) -> float:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
-        return perf_counter()

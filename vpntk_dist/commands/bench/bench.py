@@ -15,12 +15,11 @@ from torch.profiler import record_function
 
 from vpntk_dist.commands import command
 from vpntk_dist.commands.bench.fitting import fit_steps
-from vpntk_dist.commands.bench.kernel import kernel_rows, traced_kernels
+from vpntk_dist.commands.bench.kernel import kernel_rows, rate, traced_kernels
 from vpntk_dist.commands.bench.presets import preset_rows, traced_preset
 from vpntk_dist.commands.bench.private_pass import made_up_shards, pass_rates
 from vpntk_dist.commands.bench.scaling import scaling
 from vpntk_dist.commands.bench.settings import BenchResult, BenchSettings
-from vpntk_dist.commands.bench.timing import rate
 from vpntk_dist.commands.bench.utility import utility
 from vpntk_dist.common.machine import device_name
 from vpntk_dist.common.ranks import Ranks
@@ -35,7 +34,7 @@ from vpntk_shards import ShardSet, open_shards
 
 logger = logging.getLogger("vpntk")
 #: Made-up images for each rank.
-_IMAGES = {"cuda": 32_768, "cpu": 256}
+_IMAGES = {"cuda": 16_384, "cpu": 256}
 _QUICK_IMAGES = 16
 _TRACED_STEPS = 5
 #: For each part of a profile.
@@ -57,9 +56,9 @@ def bench(settings: BenchSettings) -> BenchResult:
     ranks.main(lambda: out.mkdir(parents=True, exist_ok=True))
     traced: dict[str, Callable[[], object]] = {}
     result: Json = {"device": device_name(ranks.device), "ranks": ranks.size, "torch": str(torch.__version__)}
-    if "kernel" in settings.only:
+    if {"ntk", "kernel"}.intersection(settings.only):
         logger.info("Timing the kernels")
-        result["kernel"] = ranks.main(lambda: kernel_rows(ranks.device, quick))
+        result["kernel"] = ranks.main(lambda: kernel_rows(ranks.device, quick, brief="kernel" not in settings.only))
     with tempfile.TemporaryDirectory() as folder, tuning() as choices:
         scratch = Path(folder)
         if "kernel" in settings.only and settings.profile and ranks.is_main:
@@ -108,7 +107,7 @@ def _paper_parts(
     if "fit" in settings.only and ranks.is_main:
         logger.info("Timing fit")
         steps = fit_steps(feature_map, 8 if quick else None)
-        rates = {name: rate(step, 1, ranks.device, 0.01 if quick else 2) for name, step in steps.items()}
+        rates = {name: rate(step, 1, 0.01 if quick else 2) for name, step in steps.items()}
         result["fit"] = {"steps_per_s": rates}
         traced["fit"] = lambda: [steps["vpntk"]() for _ in range(_TRACED_STEPS)]
     return result

@@ -11,9 +11,19 @@ import torch
 from torch import Tensor
 from torch._dynamo.exc import BackendCompilerFailed
 from torch.nn.functional import linear, normalize, one_hot
+from torch.utils.benchmark import Timer
 
-from vpntk_dist.commands.bench.timing import rate
-from vpntk_kernels import Network, moment_sums, ntk_sums, outer_sums, residual_sums, tuning, uses_triton
+from vpntk_kernels import (
+    Network,
+    layer_statistics,
+    moment_sums,
+    ntk_sums,
+    outer_sums,
+    residual_sums,
+    tuning,
+    uses_triton,
+)
+from vpntk_kernels.layers.twin import closed as closed_statistics
 from vpntk_kernels.reference import ntk_features
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -21,22 +31,25 @@ OUTPUTS = 10
 CLIP = 0.5
 LOOP_ROWS = 64
 VMAP_CHUNKS = 8
+#: A layer's statistics, forward and backward, and whether its positions are standardised.
+LAYERS = {"statistics": False, "standardised statistics": True}
 
 Sums = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
 class Work:
-    op: str  # "forward" or "forward+backward" of the NTK sums, or else "moments", "outer" or "residual"
+    #: "forward" or "forward+backward" of the NTK sums, "moments", "outer", "residual", or one of `LAYERS`.
+    op: str
     dtype: str
     n: int
     d: int
-    width: int  # 0 where there is no network
+    width: int  # of the network, or of a layer's map of d channels; otherwise 0
     classes: int
 
     @property
     def backward(self) -> bool:
-        return self.op == "forward+backward"
+        return self.op in ("forward+backward", *LAYERS)
 
 
 @dataclass(frozen=True)
@@ -46,6 +59,8 @@ class Peer:
 
 
 GPU_WORK = (
+    Work("statistics", "bf16", 512, 64, 64, 1),
+    Work("standardised statistics", "bf16", 2048, 384, 16, 1),
     *(Work("forward", "bf16", n, d, 1024, c) for n, d in ((65_536, 512), (16_384, 12_288)) for c in (2, 10, 100)),
     Work("forward+backward", "bf16", 4096, 512, 1024, 10),
     Work("moments", "bf16", 2048, 65_536, 0, 10),
@@ -58,23 +73,40 @@ CPU_WORK = (
     Work("moments", "fp32", 128, 16_384, 0, 2),
     Work("outer", "fp32", 256, 384, 0, 2),
     Work("residual", "fp32", 512, 4096, 0, 10),
+    Work("statistics", "fp32", 40, 64, 56, 1),
+    Work("standardised statistics", "fp32", 40, 384, 16, 1),
 )
-QUICK_WORK = tuple(replace(work, n=16, d=24, width=min(work.width, 32), classes=2) for work in CPU_WORK[:4])
+QUICK_WORK = (
+    *(replace(work, n=16, d=24, width=min(work.width, 32), classes=2) for work in CPU_WORK[:4]),
+    Work("statistics", "fp32", 2, 24, 4, 1),
+)
+#: The peers of the one row that `--only ntk` times.
+FIRST_PEERS = ("triton", "twin", "compiled", "two_gemms")
 
 
-def kernel_rows(device: torch.device, quick: bool) -> list[dict[str, Any]]:
+def rate(work: Callable[[], object], items: int, seconds: float) -> float:
+    """Items a second, where a call handles `items`: after one call to warm up, the median over about `seconds`."""
+    work()
+    timer = Timer("work()", globals={"work": work}, num_threads=torch.get_num_threads())
+    return items / timer.blocked_autorange(min_run_time=seconds).median
+
+
+def kernel_rows(device: torch.device, quick: bool, brief: bool = False) -> list[dict[str, Any]]:
     """A row for each piece of work: the fields of `Work`, and "samples_per_s" for each peer that applies to it.
 
     A rate is None where its peer cannot run: "triton" without Triton, and "compiled" without a compiler or if `quick`.
     On a GPU, the NTK sums also have "auto", which users get: the fastest way that tuning finds.
+    `brief` times only the NTK's forward pass, at one size, beside a few peers, and tunes nothing.
     """
     rows = []
-    for work in _works(device, quick):
+    works = _works(device, quick)
+    for work in [next(work for work in works if work.op == "forward")] if brief else works:
         batch, network = make_inputs(work, device)
         with tuning():
             rates = {
                 name: _samples_per_s(peer, batch, work.backward, seconds=0.01 if quick else 0.5)
                 for name, peer in peers(work, batch[1], network, compiled=not quick).items()
+                if name in FIRST_PEERS or not brief
             }
         rows.append({**asdict(work), "samples_per_s": rates})
     return rows
@@ -114,8 +146,10 @@ def make_inputs(work: Work, device: torch.device) -> tuple[tuple[Tensor, Tensor,
         return torch.randn(shape, generator=generator, device=device, dtype=DTYPES[work.dtype]) / math.sqrt(shape[-1])
 
     labels = torch.randint(work.classes, (work.n,), generator=generator, device=device)
-    batch = normal(work.n, work.d), labels, torch.ones(work.n, device=device)
-    if not work.width:
+    is_layer = work.op in LAYERS
+    x = normal(work.n, work.width, work.width, work.d).permute(0, 3, 1, 2) if is_layer else normal(work.n, work.d)
+    batch = x, labels, torch.ones(work.n, device=device)
+    if is_layer or not work.width:
         return batch, None
     weights = normal(work.width, work.d), normal(OUTPUTS, work.width)
     return batch, Network(weights, (normal(work.width), normal(OUTPUTS)))
@@ -131,6 +165,9 @@ def peers(work: Work, labels: Tensor, network: Network | None, compiled: bool) -
         head = torch.randn(work.classes, work.d, generator=torch.Generator().manual_seed(0)).to(labels.device)
         ours = partial(_residual_sums, head=head)
         closed = partial(_closed_residual, head=head)
+    elif work.op in LAYERS:
+        ours = partial(_statistics, standardise=LAYERS[work.op])
+        closed = partial(_closed_statistics, standardise=LAYERS[work.op])
     elif network is None:
         ours = moment_sums if work.op == "moments" else outer_sums
         closed = (
@@ -179,9 +216,9 @@ def _samples_per_s(peer: Peer, batch: tuple[Tensor, ...], backward: bool, second
     forward = partial(peer.sums, x.requires_grad_(backward), labels, weights)
     try:
         if not backward:
-            return rate(forward, peer.rows, x.device, seconds)
+            return rate(forward, peer.rows, seconds)
         pull = torch.randn_like(forward())
-        return rate(lambda: torch.autograd.grad(forward(), x, pull), peer.rows, x.device, seconds)
+        return rate(lambda: torch.autograd.grad(forward(), x, pull), peer.rows, seconds)
     except BackendCompilerFailed:
         return None
 
@@ -238,6 +275,14 @@ def _closed_outer(x: Tensor, labels: Tensor, weights: Tensor, classes: int, long
 def _residual_sums(x: Tensor, labels: Tensor, weights: Tensor, head: Tensor, classes: int, **backend: Any) -> Tensor:
     """Takes `classes` as the other sums do, though the head already says it."""
     return residual_sums(x, labels, weights, head, CLIP, **backend)
+
+
+def _statistics(x: Tensor, labels: Tensor, weights: Tensor, classes: int, **options: Any) -> Tensor:
+    return layer_statistics(x, **options)
+
+
+def _closed_statistics(x: Tensor, labels: Tensor, weights: Tensor, standardise: bool) -> Tensor:
+    return closed_statistics(x.flatten(2).mT, standardise, least_variance=1e-6)
 
 
 def _closed_residual(x: Tensor, labels: Tensor, weights: Tensor, head: Tensor) -> Tensor:

@@ -16,8 +16,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
-from vpntk_dist.commands.bench.kernel import eager_ntk
-from vpntk_dist.commands.bench.timing import rate
+from vpntk_dist.commands.bench.kernel import eager_ntk, rate
 from vpntk_dist.common.machine import cores_per_rank
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.engine.extractors import POOLED
@@ -78,7 +77,7 @@ def pass_rates(
 
     @torch.no_grad()
     def extract() -> float:
-        return rate(lambda: feature_map.extract(images, (POOLED,)), len(images), device, min(2.0, count / 128))
+        return rate(lambda: feature_map.extract(images, (POOLED,)), len(images), min(2.0, count / 128))
 
     measures = {
         "vpntk": lambda: timed(lambda: sum_round(reader, 0, "image", ranks), count),

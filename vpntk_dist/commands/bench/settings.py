@@ -42,7 +42,7 @@ class UtilityOptions(Cached):
 
 
 USUAL_PARTS = ("kernel", "private-pass", "fit", "presets")
-PARTS = (*USUAL_PARTS, "scaling")
+PARTS = (*USUAL_PARTS, "ntk", "scaling")
 #: Scaling compares a run with one on a quarter of this many images.
 LEAST_IMAGES = 32
 
