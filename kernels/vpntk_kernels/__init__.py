@@ -5,14 +5,14 @@ Every `*_sums` function takes rows `x` (fp32, fp16 or bf16), unsorted int64 `lab
 computed, one row adds a vector of L2 norm at most its weight. A row that is not finite, or whose label is outside
 [0, classes), adds exactly zero.
 
-`layer_statistics` turns an extractor's map into such rows.
+`layer_statistics` and `layer_positions` turn an extractor's map into such rows.
 
 `backend` is "triton", "torch" or "auto" (on CUDA, Triton or whatever `tuning` found faster; otherwise the twin). On
 CPU tensors, "triton" runs Triton's interpreter. Triton is imported on first use.
 """
 
 from vpntk_kernels.backend import fastest_dtype, uses_triton
-from vpntk_kernels.layers import layer_statistics
+from vpntk_kernels.layers import layer_positions, layer_statistics
 from vpntk_kernels.module_ntk import module_ntk_sums
 from vpntk_kernels.moments import mean_sums, moment_sums
 from vpntk_kernels.ntk import ntk_sums
@@ -30,6 +30,7 @@ __all__ = [
     "Verdict",
     "compare",
     "fastest_dtype",
+    "layer_positions",
     "layer_statistics",
     "mean_sums",
     "module_ntk_sums",

@@ -75,6 +75,15 @@ def layer_statistics(maps: Tensor, *, standardise: bool = False, least_variance:
     return torch.stack(rows)
 
 
+def layer_positions(maps: Tensor) -> Tensor:
+    rows = []
+    for tokens in maps.double().flatten(2).mT:
+        values = functional.layer_norm(tokens, tokens.shape[1:])
+        departures = values - values.mean(0)
+        rows.append(departures.T / (departures.square() + 1e-6).sum().sqrt())
+    return torch.stack(rows).view(maps.shape)
+
+
 def stretch(canvas: Tensor, sides: Tensor) -> Tensor:
     size = canvas.shape[1]
     out = canvas.new_zeros(len(canvas), 3, size, size, dtype=torch.float64)

@@ -15,7 +15,7 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
-from vpntk_kernels import Network, launch, layer_statistics, modulus, stretch
+from vpntk_kernels import Network, launch, layer_positions, layer_statistics, modulus, stretch
 from vpntk_kernels.dispatch import Call
 from vpntk_kernels.trials.trial import OPERATIONS
 
@@ -90,3 +90,6 @@ def layers_on_meta() -> None:
         tokens = torch.empty(64, skipped + positions, channels, device="meta", dtype=torch.bfloat16, requires_grad=True)
         rows = layer_statistics(tokens[:, skipped:].mT[..., None], standardise=bool(skipped), backend="triton")
         torch.autograd.grad(rows, tokens, torch.empty_like(rows))
+        if skipped:
+            rows = layer_positions(tokens[:, skipped:].mT[..., None], dtype=torch.bfloat16, backend="triton")
+            torch.autograd.grad(rows, tokens, torch.empty_like(rows))

@@ -32,7 +32,12 @@ def all_kernels():
     found = set()
     for entry in pkgutil.walk_packages(vpntk_kernels.__path__, "vpntk_kernels."):
         members = vars(importlib.import_module(entry.name))
-        named = {name for value in members.values() if inspect.isfunction(value) for name in value.__code__.co_names}
+        classes = [value for value in members.values() if inspect.isclass(value)]
+        hosts = [
+            *members.values(),
+            *(getattr(kind, name, None) for kind in classes for name in ("forward", "backward")),
+        ]
+        named = {name for value in hosts if inspect.isfunction(value) for name in value.__code__.co_names}
         found |= {members[name] for name in named if isinstance(members.get(name), triton.JITFunction)}
     return found
 

@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kernel_tests.cases import DEVICE, TOLERANCE, relative_error
-from vpntk_kernels import layer_statistics, mean_sums, reference
+from vpntk_kernels import layer_positions, layer_statistics, mean_sums, reference
 from vpntk_kernels.layers import twin
 
 
@@ -24,7 +24,8 @@ def made_up(n, channels, height, width, dtype=torch.float32):
 def results(function, maps, **options):
     maps = maps.detach().requires_grad_()
     rows = function(maps, **options)
-    pull = torch.linspace(-1, 2, rows.shape[1], device=DEVICE).sin().expand_as(rows)
+    pull = torch.linspace(-1, 2, rows.shape[1:].numel(), device=DEVICE).mul(99).sin().view(rows.shape[1:])
+    pull = pull.expand_as(rows)
     return rows.detach(), torch.autograd.grad(rows, maps, pull)[0]
 
 
@@ -37,6 +38,25 @@ def test_rows_and_gradients_match_the_reference(shape, standardise, dtype, backe
     assert rows.dtype == torch.float32 and relative_error(rows, expected_rows) < 1e-5
     assert relative_error(gradient, expected_gradient.double()) < TOLERANCE[dtype]
     assert gradient.dtype == dtype and gradient.is_contiguous(memory_format=torch.channels_last)
+
+
+@pytest.mark.parametrize("shape", [(3, 150, 10, 15), (1, 3, 7, 2)])
+def test_positions_and_their_gradients_match_the_reference(shape, dtype, backend):
+    maps = made_up(*shape, dtype)
+    found = results(layer_positions, maps, dtype=dtype, backend=backend)
+    assert found[0].is_contiguous() and all(part.dtype == dtype and part.shape == shape for part in found)
+    for part, expected in zip(found, results(reference.layer_positions, maps), strict=True):
+        assert relative_error(part, expected.double()) < TOLERANCE[dtype]
+
+
+def test_positions_of_a_flat_map_are_zero_and_those_of_a_broken_one_move_no_other(backend):
+    maps = made_up(3, 9, 2, 3)
+    clean = results(layer_positions, maps, backend=backend)
+    maps[0] = 0
+    maps[1, 4, 0, 0] = torch.inf
+    rows, gradient = results(layer_positions, maps, backend=backend)
+    assert not rows[0].any() and gradient[0].isfinite().all() and rows[1].isnan().all()
+    assert torch.equal(rows[2], clean[0][2]) and torch.equal(gradient[2], clean[1][2])
 
 
 def test_the_layout_does_not_matter_and_no_images_give_no_rows(backend):

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from vpntk_kernels.backend import DTYPES, implementation, uses_triton
+from vpntk_kernels.backend import DTYPES, implementation, load, uses_triton
 from vpntk_kernels.layers import twin
 from vpntk_kernels.rounding import true_fp32
 
 
 def layer_statistics(
-    maps: Tensor, *, standardise: bool = False, least_variance: float = 1e-6, backend: str = "auto"
+    maps: Tensor, *, standardise: bool = False, least_variance: float = twin.LEAST_VARIANCE, backend: str = "auto"
 ) -> Tensor:
     """Turn `maps` [n, c, h, w] into fp32 rows [n, 2c]: the channels' means, then their deviations.
 
@@ -26,17 +26,34 @@ def layer_statistics(
     every sum drops. With `standardise`, each position is first normalised over its channels. A map whose channels are
     adjacent, such as a view of a transformer's tokens, is not copied. Its gradient has its dtype, channels last.
     """
-    if maps.dtype not in DTYPES or maps.ndim != 4 or 0 in maps.shape[1:]:
-        raise ValueError(f"maps must be float32, float16 or bfloat16 [n, c, h, w], not {maps.dtype} {list(maps.shape)}")
     if not least_variance > 0:
         raise ValueError(f"least_variance must be positive, not {least_variance}")
-    tokens = maps.permute(0, 2, 3, 1).flatten(1, 2)
+    tokens = _tokens(maps)
     if torch.compiler.is_compiling():
         return twin.closed(tokens, standardise, least_variance)
-    if tokens.stride(2) != 1:
-        tokens = tokens.contiguous()
     triton = uses_triton(backend, maps.device) and len(maps) > 0
     return _Statistics.apply(tokens, standardise, least_variance, triton)
+
+
+def layer_positions(maps: Tensor, *, dtype: torch.dtype = torch.float32, backend: str = "auto") -> Tensor:
+    """What sets each position of `maps` [n, c, h, w] apart: contiguous maps of that shape, in `dtype`.
+
+    Each position is normalised over its channels, their mean over the image is taken off, and the image is scaled to
+    norm 1, up to rounding. One that is the same everywhere gives zeros, and one that is not finite gives NaN.
+    """
+    tokens = _tokens(maps)
+    if torch.compiler.is_compiling() or not uses_triton(backend, maps.device) or len(maps) == 0:
+        return twin.layer_positions(tokens, dtype).view(maps.shape)
+    rows: Tensor = load("layers.positions").Positions.apply(tokens, dtype)
+    return rows.view(maps.shape)
+
+
+def _tokens(maps: Tensor) -> Tensor:
+    """[n, positions, c], with adjacent channels."""
+    if maps.dtype not in DTYPES or maps.ndim != 4 or 0 in maps.shape[1:]:
+        raise ValueError(f"maps must be float32, float16 or bfloat16 [n, c, h, w], not {maps.dtype} {list(maps.shape)}")
+    tokens = maps.permute(0, 2, 3, 1).flatten(1, 2)
+    return tokens if tokens.stride(2) == 1 else tokens.contiguous()
 
 
 class _Statistics(torch.autograd.Function):

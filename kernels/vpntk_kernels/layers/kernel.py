@@ -5,6 +5,8 @@ leaves the piece's means and its squares about them, which a second kernel merge
 on its shape alone.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor, float32
@@ -20,39 +22,62 @@ _EPS = tl.constexpr(twin.EPS)
 _SHRINK = tl.constexpr(rounding.SHRINK)
 
 
+class Sizes(NamedTuple):
+    positions: int
+    channels: int
+    #: The positions in a piece.
+    length: int
+    image_stride: int
+    stride: int
+
+
 def forward(tokens: Tensor, standardise: bool, least_variance: float) -> tuple[Tensor, Tensor]:
     """`tokens` [n, positions, c] give the rows, and the statistics [n, 2c] that they are scaled from."""
-    n, positions, channels = tokens.shape
-    tile, length, pieces = _cut(tokens)
+    n, _, channels = tokens.shape
+    tile, pieces, sizes = cut(tokens)
     parts = tokens.new_empty(n, pieces, 2, channels, dtype=float32)
-    sizes = positions, channels, length
-    launch(_pieces, n * pieces, tile, tokens, parts, *sizes, *tokens.stride()[:2], STANDARDISE=standardise)
+    launch(_pieces, n * pieces, tile, tokens, parts, *sizes, STANDARDISE=standardise)
     rows = parts.new_empty(n, 2 * channels)
     statistics = parts.new_empty(n, 2 * channels)
-    launch(_merge, n, tile, parts, rows, statistics, *sizes, least_variance)
+    launch(_merge, n, tile, parts, rows, statistics, sizes.positions, channels, sizes.length, least_variance)
     return rows, statistics
 
 
 def gradient(grad: Tensor, tokens: Tensor, statistics: Tensor, standardise: bool) -> Tensor:
     """The gradient with respect to `tokens`, from that of the rows."""
-    n, positions, channels = tokens.shape
-    tile, length, pieces = _cut(tokens)
+    tile, pieces, sizes = cut(tokens)
     out = tokens.new_empty(tokens.shape)
-    sizes = positions, channels, length, *tokens.stride()[:2]
-    launch(_gradient, n * pieces, tile, tokens, grad, statistics, out, *sizes, STANDARDISE=standardise)
+    launch(
+        _statistics_gradient, len(out) * pieces, tile, tokens, grad, statistics, out, *sizes, STANDARDISE=standardise
+    )
     return out
 
 
-def _cut(tokens: Tensor) -> tuple[tiles.Tile, int, int]:
-    """The tile, the positions in a piece, and the pieces in an image."""
+def cut(tokens: Tensor) -> tuple[tiles.Tile, int, Sizes]:
+    """The tile, the pieces in an image, and what the kernels are told."""
     _, positions, channels = tokens.shape
     tile = tiles.stream_tile(tokens, positions, channels, widest=tiles.MOST_SIDE)
     length = max(LEAST_PIECE, STEPS_PER_PIECE * tile.m)
-    return tile, length, triton.cdiv(positions, length)
+    return tile, triton.cdiv(positions, length), Sizes(positions, channels, length, tokens.stride(0), tokens.stride(1))
 
 
 @triton.jit
-def _values(
+def piece(positions: int, length: int) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's image, and where its positions start and stop."""
+    pieces = tl.cdiv(positions, length)
+    start = tl.program_id(0) % pieces * length
+    return (tl.program_id(0) // pieces).to(tl.int64), start, tl.minimum(start + length, positions)
+
+
+@triton.jit
+def through_standardising(pull: tl.tensor, values: tl.tensor, ratio: tl.tensor, channels: int) -> tl.tensor:
+    """From the gradient of the standardised `values` to that of the map. Both are zero past the last channel."""
+    common = tl.sum(pull, 1, keep_dims=True) + values * tl.sum(pull * values, 1, keep_dims=True)
+    return ratio * (pull - common / channels)
+
+
+@triton.jit
+def values_at(
     at: tl.tensor, inside: tl.tensor, channels: int, STANDARDISE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor | float]:
     """Positions by channels in fp32, zero outside, and the factor by which each position was scaled."""
@@ -78,24 +103,23 @@ def _pieces(
     M: tl.constexpr,
     N: tl.constexpr,
 ) -> None:
-    index = tl.program_id(0).to(tl.int64)
-    start = tl.program_id(0) % tl.cdiv(positions, length) * length
-    count = tl.minimum(length, positions - start)
+    image, start, stop = piece(positions, length)
+    count = stop - start
     j = tl.arange(0, N)[None, :]
-    tokens += index // tl.cdiv(positions, length) * image_stride + start.to(tl.int64) * stride + j
+    tokens += image * image_stride + start.to(tl.int64) * stride + j
     # Sums are taken about the piece's first position, so that a large mean does not cancel a small variance.
-    origin, _ = _values(tokens, j < channels, channels, STANDARDISE)
+    origin, _ = values_at(tokens, j < channels, channels, STANDARDISE)
     sums = tl.zeros((M, N), tl.float32)
     squares = tl.zeros((M, N), tl.float32)
     for first in range(0, count, M):
         i = first + tl.arange(0, M).to(tl.int64)[:, None]
         inside = (i < count) & (j < channels)
-        values, _ratio = _values(tokens + i * stride, inside, channels, STANDARDISE)
+        values, _ratio = values_at(tokens + i * stride, inside, channels, STANDARDISE)
         departures = tl.where(inside, values - origin, 0.0)
         sums += departures
         squares += departures * departures
     total = tl.sum(sums, 0, keep_dims=True)
-    parts += index * 2 * channels + j
+    parts += tl.program_id(0).to(tl.int64) * 2 * channels + j
     tl.store(parts, origin + total / count, j < channels)
     tl.store(parts + channels, tl.sum(squares, 0, keep_dims=True) - total * total / count, j < channels)
 
@@ -140,7 +164,7 @@ def _merge(
 
 
 @triton.jit
-def _gradient(
+def _statistics_gradient(
     tokens: tl.tensor,
     grad: tl.tensor,
     statistics: tl.tensor,
@@ -154,8 +178,7 @@ def _gradient(
     M: tl.constexpr,
     N: tl.constexpr,
 ) -> None:
-    image = (tl.program_id(0) // tl.cdiv(positions, length)).to(tl.int64)
-    start = tl.program_id(0) % tl.cdiv(positions, length) * length
+    image, start, stop = piece(positions, length)
     j = tl.arange(0, N)[None, :]
     ok = j < channels
     at = image * 2 * channels + j
@@ -168,12 +191,11 @@ def _gradient(
     scale = tl.rsqrt(square) / positions
     level = (level - means * along) * scale
     slope = tl.where(ok, (spread / deviations - along) * scale, 0.0)
-    for first in range(start, tl.minimum(start + length, positions), M):
+    for first in range(start, stop, M):
         i = first + tl.arange(0, M).to(tl.int64)[:, None]
-        inside = (i < positions) & ok
-        values, ratio = _values(tokens + image * image_stride + i * stride + j, inside, channels, STANDARDISE)
+        inside = (i < stop) & ok
+        values, ratio = values_at(tokens + image * image_stride + i * stride + j, inside, channels, STANDARDISE)
         pull = level + slope * (values - means)
         if STANDARDISE:
-            common = tl.sum(pull, 1, keep_dims=True) + values * tl.sum(pull * values, 1, keep_dims=True)
-            pull = ratio * (pull - common / channels)
+            pull = through_standardising(pull, values, ratio, channels)
         tl.store(out + (image * positions + i) * channels + j, pull, inside)

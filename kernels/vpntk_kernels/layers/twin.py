@@ -8,6 +8,8 @@ from vpntk_kernels.rounding import SHRINK
 
 #: Added to a position's variance when it is standardised.
 EPS = 1e-5
+#: Added to each channel's variance, unless the caller names another.
+LEAST_VARIANCE = 1e-6
 CPU_CHUNK_ELEMENTS = 2**17
 GPU_CHUNK_ELEMENTS = 2**24
 
@@ -59,6 +61,14 @@ def closed(tokens: Tensor, standardise: bool, least_variance: float) -> Tensor:
     values = F.layer_norm(tokens.float(), tokens.shape[2:], eps=EPS) if standardise else tokens.float()
     variances, means = torch.var_mean(values, 1, correction=0)
     return _bounded(torch.cat([means, (variances + least_variance).sqrt()], 1))
+
+
+def layer_positions(tokens: Tensor, dtype: torch.dtype) -> Tensor:
+    """The rows [n, c, positions] of `layer_positions`. Autograd gives their gradient."""
+    standard = F.layer_norm(tokens.float(), tokens.shape[2:], eps=EPS)
+    departures = (standard - standard.mean(1, keepdim=True)).mT.contiguous()
+    squares = torch.linalg.vector_norm(departures, dim=(1, 2), keepdim=True).square()
+    return (departures * (squares + LEAST_VARIANCE * tokens.shape[1:].numel()).rsqrt()).to(dtype)
 
 
 def _bounded(statistics: Tensor) -> Tensor:

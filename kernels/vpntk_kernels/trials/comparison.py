@@ -12,7 +12,7 @@ from torch import Tensor
 from vpntk_kernels import reference
 from vpntk_kernels.backend import uses_triton
 from vpntk_kernels.dispatch import Call, Choice
-from vpntk_kernels.layers import layer_statistics
+from vpntk_kernels.layers import layer_positions, layer_statistics
 from vpntk_kernels.pixels import modulus, stretch
 from vpntk_kernels.trials.trial import TOLERANCE, Trial
 
@@ -58,9 +58,11 @@ def compare(device: torch.device, *, backend: str = "auto", quick: bool = False)
     ways = ["torch", "triton"] if triton else ["torch"]
     verdicts = [_verdict(str(call), partial(_sums, call, device, ways)) for call in (QUICK if quick else FULL)]
     checks: dict[str, Callable[..., list[tuple[bool, str]]]] = {"stretch": _stretch, "modulus": _modulus}
-    checks["statistics fp32"] = partial(_statistics, dtype=torch.float32, standardise=False, backward=not quick)
+    statistics = partial(_layers, layer_statistics, reference.layer_statistics, backward=not quick)
+    checks["statistics fp32"] = partial(statistics, dtype=torch.float32, bounded=True)
+    checks["positions fp16"] = partial(_layers, layer_positions, reference.layer_positions, backward=not quick)
     if not quick:
-        checks["statistics bf16 standardised"] = partial(_statistics, dtype=torch.bfloat16, standardise=True)
+        checks["statistics fp16 standardised"] = partial(statistics, bounded=True, standardise=True)
     return verdicts + [_verdict(name, partial(check, device, ways)) for name, check in checks.items()]
 
 
@@ -101,30 +103,38 @@ def _modulus(device: torch.device, ways: list[str]) -> list[tuple[bool, str]]:
     return _against(reference.modulus(maps, filters, 2), found)
 
 
-def _statistics(
-    device: torch.device, ways: list[str], dtype: torch.dtype, standardise: bool, backward: bool = True
+def _layers(
+    fast: Callable[..., Tensor],
+    exact: Callable[..., Tensor],
+    device: torch.device,
+    ways: list[str],
+    backward: bool,
+    dtype: torch.dtype = torch.float16,
+    bounded: bool = False,
+    **options: bool,
 ) -> list[tuple[bool, str]]:
     """On a transformer's tokens without the first. They span several pieces, and end inside one."""
     generator = torch.Generator().manual_seed(0)
     tokens = (torch.randn(3, 1 + 13 * 13, 272, generator=generator) + 1).to(device, dtype)
     maps = tokens[:, 1:].mT.unflatten(2, (13, 13)).requires_grad_()
-    pull = torch.randn(3, 2 * 272, generator=generator).to(device)
 
     @torch.enable_grad()
     def results(function: Callable[..., Tensor]) -> list[Tensor]:
-        rows = function(maps, standardise=standardise)
+        rows = function(maps, **options).flatten(1)
+        pull = torch.arange(rows.shape[1], device=device).sin().expand_as(rows)
         gradients = torch.autograd.grad(rows, maps, pull) if backward else ()
         return [tensor.detach().double() for tensor in (rows, *gradients)]
 
-    expected = results(reference.layer_statistics)
+    expected = results(exact)
     findings = []
     for way in ways:
         name = "kernel" if way == "triton" else "twin"
-        found = results(partial(layer_statistics, backend=way))
+        found = results(partial(fast, backend=way))
         error = float(torch.stack([(a - b).norm() / b.norm() for a, b in zip(found, expected, strict=True)]).max())
         norm = float(found[0].norm(dim=1).max())
         findings.append((error <= TOLERANCE[dtype], f"the {name} is {error:.0e} from the reference"))
-        findings.append((norm <= 1, f"a row of the {name} has the norm {norm:.7f}"))
+        if bounded:
+            findings.append((norm <= 1, f"a row of the {name} has the norm {norm:.7f}"))
     return findings
 
 

@@ -1,5 +1,6 @@
 """A second device type, whose tensors keep their values on the CPU and follow CUDA's rules about mixing with it."""
 
+import math
 from collections import Counter
 
 import torch
@@ -15,6 +16,12 @@ INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
 READING = (aten._local_scalar_dense, aten.nonzero, aten.equal, aten.bincount, aten._unique2, aten.masked_select)
 #: How often each op has run on the device, and how often `transfer`, anything that a CUDA graph cannot record.
 counts = Counter()
+#: By op or kernel, what a GPU would do: its launches, and the bytes of its operands and results, each counted once.
+launched, moved = Counter(), Counter()
+#: These launch nothing.
+IDLE = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view", "set_", "resize_"}
+#: These take only a shape from their first operand, or overwrite it.
+UNREAD = {"copy_", "fill_", "zero_", "normal_", "uniform_", "zeros_like", "ones_like", "full_like", "new_zeros"}
 _libraries, _generators = [], {}
 
 
@@ -66,6 +73,9 @@ def on_host(value):
 def _run(op, args, kwargs):
     _check(op, args, kwargs)
     result = op(*tree_map(on_host, args), **tree_map(on_host, kwargs))
+    name = op.overloadpacket.__name__
+    if not (op.is_view or name in IDLE or torch.Tag.inplace_view in op.tags):
+        note_launch(name, [args[name in UNREAD :], {k: v for k, v in kwargs.items() if k != "out"}, result])
     if op is aten.copy_.default:
         return args[0]
     if (kwargs.get("device") or torch.device(NAME)).type != NAME:
@@ -74,6 +84,14 @@ def _run(op, args, kwargs):
     if not any(isinstance(value, OnDevice) for value in tree_leaves((args, kwargs))):
         return result
     return return_and_correct_aliasing(op, args, kwargs, result)
+
+
+def note_launch(name, operands):
+    launched[name] += 1
+    for tensor in tree_leaves(operands):
+        if isinstance(tensor, torch.Tensor):
+            sides = (side for side, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)
+            moved[name] += math.prod(sides) * tensor.element_size()
 
 
 def _check(op, args, kwargs):

@@ -10,7 +10,7 @@ from triton import knobs
 from triton.backends.nvidia.driver import CudaDriver
 from triton.runtime import driver
 
-from gpu.pretend.device import OnDevice, on_host
+from gpu.pretend.device import OnDevice, note_launch, on_host
 from vpntk_kernels import launch
 from vpntk_kernels.interpreter import interpret
 
@@ -37,6 +37,7 @@ def install(folder):
     def run(kernel, programs, *args, **constants):
         if any(isinstance(value, torch.Tensor) and not isinstance(value, OnDevice) for value in args):
             raise ValueError(f"A pointer argument of {kernel.__name__} cannot be accessed from Triton (cpu tensor?)")
+        note_launch(kernel.__name__, args)
         before = reached.value
         kernel[(programs,)](*args, **constants)
         launches[kernel.__name__] += reached.value - before
