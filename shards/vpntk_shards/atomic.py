@@ -1,5 +1,6 @@
 """Files and folders that appear whole or not at all, and are on disk when the call returns."""
 
+import errno
 import fcntl
 import glob
 import os
@@ -58,7 +59,7 @@ def resumable_folders(paths: Sequence[Path], *, mode: int = 0o777) -> Iterator[l
 
     A mistake in the input (a ValueError) or a failed write removes them.
     """
-    drafts = [path.with_name(f".{path.name}.resuming.partial") for path in paths]
+    drafts = list(map(_resumable_draft_of, paths))
     with ExitStack() as locks, ExitStack() as undo:
         for path, draft in zip(paths, drafts, strict=True):
             _make_parents(path, undo)
@@ -80,8 +81,32 @@ def resumable_folders(paths: Sequence[Path], *, mode: int = 0o777) -> Iterator[l
             if not isinstance(error, ValueError | OSError):
                 undo.pop_all()
             raise
-        _publish(drafts, paths, undo)
+        # The first output appears last, so that it stands for all.
+        _receipt_of(paths[0]).write_text("\n".join(map(_mark, drafts)))
+        locks.callback(_receipt_of(paths[0]).unlink)
+        _publish(drafts[::-1], paths[::-1], undo)
         undo.pop_all()
+
+
+def take_back(first: Path, other: Path) -> None:
+    """Make `other` a draft again, if `resumable_folders` was killed after it had appeared and before `first` did."""
+    with suppress(FileNotFoundError):
+        if _mark(other) in _receipt_of(first).read_text().splitlines() and _resumable_draft_of(first).is_dir():
+            other.rename(_resumable_draft_of(other))
+
+
+def _resumable_draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.resuming.partial")
+
+
+def _receipt_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.renaming")
+
+
+def _mark(folder: Path) -> str:
+    """It outlasts a rename, but not a file that is added."""
+    status = folder.stat()
+    return f"{status.st_ino} {status.st_mtime_ns}"
 
 
 def _publish(drafts: Sequence[Path], paths: Sequence[Path], undo: ExitStack) -> None:
@@ -100,9 +125,24 @@ def free_path(out: str | Path) -> Path:
         raise ShardError(f"The output {out} is a URL. Write to a local folder, and upload that.")
     path = Path(out).expanduser().resolve()
     with write_errors(path):
+        if is_mount_point(path):
+            raise ShardError(
+                f"{out} is a mount point, and a finished folder cannot take its place. "
+                f"Give a new folder inside it, such as {path / 'shards'}."
+            )
         if path.exists() and (not path.is_dir() or any(path.iterdir())):
             raise ShardError(f"{out} already exists, and is never overwritten. Use it as it is, or give a new path.")
     return path
+
+
+def is_mount_point(folder: Path) -> bool:
+    """A bind mount may have its parent's device. Linux refuses a rename across one before it looks for the file."""
+    absent = secrets.token_hex(16)
+    try:
+        (folder / absent).rename(folder.parent / absent)
+    except OSError as error:
+        return error.errno == errno.EXDEV or folder.is_mount()
+    return False
 
 
 @contextmanager

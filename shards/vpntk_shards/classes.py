@@ -21,6 +21,8 @@ from .names import folded, in_order, is_unknown, number_text, tidied
 # The one class of images without labels.
 UNLABELLED = "unlabelled"
 LABEL = "label"
+# The value of an empty cell under `--by`.
+UNKNOWN = "unknown"
 _KEY = re.compile(r"(?:^|; )(\w+)=")
 # `52`, `52.5`, `52,5`, or DICOM's `052Y`. A comma before three digits could as well separate thousands.
 _QUANTITY = re.compile(r"[+-]?(\d+,\d\d?|(\d+\.?\d*|\.\d+)(e[+-]?\d+)?)(?=y?$)", re.IGNORECASE)
@@ -91,7 +93,7 @@ class Condition:
 
     @classmethod
     def parse(cls, text: str) -> "Condition":
-        """`site`, `site=A,B` or `age:40,65`. After a colon, words are values too."""
+        """`site`, `site=A,B` or `age:40,65`. After a colon, words are values too, but for a last `unknown`."""
         column, sign, listed, *_ = [*re.split("([:=])", text, maxsplit=1), "", ""]
         items = [tidied(item) for item in next(csv.reader([tidied(listed)], skipinitialspace=True))]
         if not re.search(r"\w", column) or (sign and not items) or "" in items or len(set(items)) < len(items):
@@ -99,26 +101,29 @@ class Condition:
                 f"--by {text} is not understood. Give a column, as in --by site; its values, each once, as in "
                 "--by site=A,B; or the edges of its bins, as in --by age:40,65."
             )
+        unknown = [UNKNOWN] if items[-1:] == [UNKNOWN] else []
         edges = [edge for item in items if (edge := _quantity(item)) is not None]
-        if sign != ":" or len(edges) < len(items):
+        if sign != ":" or not edges or len(edges) + len(unknown) < len(items):
             return cls(column.strip(), tuple(items))
+        items = items[: len(edges)]
         if edges != sorted(set(edges)):
             raise ShardError(f"The edges of --by {text} must ascend. For values, write --by {column}={listed}.")
         between = (f"{low} to under {high}" for low, high in pairwise(items))
-        return cls(column.strip(), (f"under {items[0]}", *between, f"{items[-1]} and over"), tuple(edges))
+        return cls(column.strip(), (f"under {items[0]}", *between, f"{items[-1]} and over", *unknown), tuple(edges))
 
     @property
     def key(self) -> str:
         """Its name within a class's name, and in a synthetic set."""
         return re.sub(r"\W+", "_", self.column).strip("_")
 
-    def value(self, cell: str) -> str | None:
-        """The value or bin of one cell. None leaves the image out."""
+    def value(self, cell: str) -> str:
+        """The value or bin of one cell. For an empty one it is `unknown` or, if that is not declared, empty."""
         text = tidied(cell)
         if text in self.values and not self.edges:
             return text
-        if is_unknown(text):
-            return None
+        if is_unknown(text) or (self.edges and folded(text) == UNKNOWN):
+            at = self._names.by_name(UNKNOWN)
+            return "" if at is None else self.values[at]
         if self.edges:
             if (number := _quantity(text)) is None:
                 raise ShardError(
@@ -130,7 +135,7 @@ class Condition:
         if (index := self._names.by_name(number_text(text))) is None:
             raise ShardError(
                 f"The column {self.column!r} holds {cell!r:.40}, which is not among its values "
-                f"({excerpt(self.values)}). Add it to --by, or empty the cell to leave its image out."
+                f"({excerpt(self.values)}). Add it to --by, or correct the cell."
             )
         return self.values[index]
 
@@ -139,10 +144,9 @@ class Condition:
         return ClassNames(self.values)
 
 
-def conditions_of(by: Sequence[Condition], cells: Sequence[str]) -> tuple[str, ...] | None:
-    """One row's value for each condition, or None if it lacks one."""
-    values = [condition.value(cell) for condition, cell in zip(by, cells, strict=True)]
-    return None if None in values else tuple(filter(None, values))
+def conditions_of(by: Sequence[Condition], cells: Sequence[str]) -> tuple[str, ...]:
+    """One row's value for each condition."""
+    return tuple(condition.value(cell) for condition, cell in zip(by, cells, strict=True))
 
 
 def joint_classes(

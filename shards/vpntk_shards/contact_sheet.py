@@ -25,7 +25,8 @@ _LONGEST_NAME = 80
 class ContactSheet:
     """A row for each of the first classes, with the images reduced to `size` as a release of that size reads them."""
 
-    def __init__(self, classes: Sequence[str], size: int) -> None:
+    def __init__(self, classes: Sequence[str], size: int, fit: str) -> None:
+        self._fit = fit
         self._classes = classes[:MOST_CLASSES]
         self._size = min(size, _LARGEST_CELL)
         self._cell = max(self._size, _LEAST_CELL)
@@ -35,7 +36,7 @@ class ContactSheet:
             self._title += f", and not at {size}"
 
     def add(self, image: Converted, label: int) -> None:
-        if (square := decode_square(image.data, self._size)) is not None:
+        if (square := decode_square(image.data, self._size, self._fit)) is not None:
             read = Image.fromarray(square).resize((self._size, self._size), Image.Resampling.BILINEAR)
             self._rows[label].append(read.resize((self._cell, self._cell), Image.Resampling.NEAREST))
 

@@ -1,8 +1,4 @@
-"""What a set of shards holds, and what it shares with other images. Every answer is private.
-
-`pack` and `index` record what these functions need. Other shards are decoded once, and the hashes kept in the
-user's cache.
-"""
+"""What a set of shards holds, and what it shares with other images. Every answer is private."""
 
 import hashlib
 from collections.abc import Iterable
@@ -11,21 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import safetensors.numpy
-from platformdirs import user_cache_path
-from tqdm import tqdm
 
-from .atomic import write_file
 from .errors import ShardError
 from .files import read_image_file
-from .hashes import HASHES, Hashes
-from .images import content_hash, decode_square
+from .hashes import HASHES, Hashes, hash_person
+from .images import content_hash
+from .older import decoded_hashes
 from .reading import ShardSet
 from .store import Store
 from .threads import in_threads
-
-# Fewer images are decoded in a few seconds, and leave no trace in the cache.
-_WORTH_CACHING = 5_000
 
 
 @dataclass(frozen=True)
@@ -48,14 +38,17 @@ def shard_hashes(shards: ShardSet) -> Hashes:
             data = Store(shards.location).call(HASHES, lambda filesystem, path: filesystem.cat_file(path))
             if hashlib.sha256(data).hexdigest() == shards.manifest.hashes_sha256:
                 return Hashes.parse(data)
-    cached = user_cache_path("vpntk") / "hashes" / f"{shards.manifest.fingerprint}.safetensors"
-    with suppress(OSError, safetensors.SafetensorError):
-        return Hashes.parse(cached.read_bytes())
-    content = _decoded_hashes(shards)
-    if len(content) >= _WORTH_CACHING:
-        with suppress(OSError):
-            write_file(cached, safetensors.numpy.save({"content": content, "stored": content}), mode=0o600)
-    return Hashes(content, content)
+    return decoded_hashes(shards)
+
+
+def person_hashes(shards: ShardSet) -> np.ndarray | None:
+    """Each sample's person as a uint64 that all sets of one `--id-scope` agree on. 0 for an unreadable image."""
+    if shards.manifest.persons is None or (hashes := shard_hashes(shards)).persons is None:
+        return None
+    persons = hashes.persons if hashes.loose_persons is None else hashes.loose_persons
+    if scope := shards.manifest.id_scope:
+        persons = persons ^ np.uint64(hash_person(f"of {scope}"))
+    return persons * hashes.readable
 
 
 def file_hashes(files: Iterable[str | Path]) -> np.ndarray:
@@ -72,14 +65,11 @@ def overlap(test: ShardSet, train: ShardSet) -> Overlap:
     ours = shard_hashes(test)
     theirs = shard_hashes(train)
     by_content = theirs.holds(ours.content) | theirs.holds(ours.stored)
-    if ours.persons is None or theirs.persons is None:
+    our_persons = person_hashes(test)
+    their_persons = person_hashes(train)
+    if our_persons is None or their_persons is None:
         return Overlap(by_content, None)
-    return Overlap(by_content, np.isin(ours.persons, theirs.persons))
-
-
-def sketch(shards: ShardSet) -> tuple[str, ...]:
-    """The 256 lowest content hashes, ascending, in hexadecimal. Order, labels and reading options do not matter."""
-    return shards.manifest.sketch or shard_hashes(shards).sketch()
+    return Overlap(by_content, np.isin(our_persons, their_persons) & ours.readable)
 
 
 def most_copies(shards: ShardSet) -> int:
@@ -88,17 +78,18 @@ def most_copies(shards: ShardSet) -> int:
 
 
 def has_readable_image(shards: ShardSet) -> bool:
-    """Answered by the manifest, or else by decoding up to the first readable image."""
-    if shards.manifest.readable is not None:
-        return shards.manifest.readable > 0
-    samples = (sample for block in range(len(shards.blocks)) for sample in shards.read(block))
-    return any(decode_square(sample.data, 8) is not None for sample in samples)
+    return bool(shards.manifest.readable or shard_hashes(shards).readable.any())
 
 
-def _decoded_hashes(shards: ShardSet) -> np.ndarray:
-    def hashed(block: int) -> np.ndarray:
-        return np.array([content_hash(sample.data) for sample in shards.read(block)], np.uint64)
-
-    count = len(shards.blocks)
-    blocks = tqdm(in_threads(hashed, range(count)), total=count, desc="hash", unit="block", disable=None)
-    return np.concatenate([np.empty(0, np.uint64), *blocks])
+def unreadable_classes(shards: ShardSet) -> list[str]:
+    """The classes that have files, of which none can be read. Blocks are read only until each class has shown one."""
+    if shards.manifest.readable == shards.manifest.count:
+        return []
+    is_readable = iter(shard_hashes(shards).readable.tolist())
+    labels: dict[bool, set[int]] = {True: set(), False: set()}
+    for block in range(len(shards.blocks)):
+        if len(labels[True]) == len(shards.manifest.classes):
+            break
+        for sample in shards.read(block):
+            labels[next(is_readable)].add(sample.label)
+    return [shards.manifest.classes[label] for label in sorted(labels[False] - labels[True])]

@@ -8,16 +8,17 @@ from pathlib import Path
 
 from .errors import ShardError
 from .limits import check_file_size
+from .names import split_named_in
 
 IMAGE_EXTENSIONS = frozenset(
     {"jpg", "jpeg", "jpe", "jfif", "png", "tif", "tiff", "webp", "bmp", "gif", "ppm", "pgm", "pbm", "jp2", "avif"}
 )
 DICOM_EXTENSIONS = frozenset({"dcm", "dicom", "dic", "ima"})
-TABLE_EXTENSIONS = (".csv", ".tsv", ".jsonl", ".xlsx", ".parquet", ".json")
+TABLE_EXTENSIONS = (".csv", ".tsv", ".jsonl", ".xlsx", ".parquet", ".json", ".csv.gz", ".tsv.gz", ".jsonl.gz")
 # `pack` writes this beside its shards. It shows many people, and must never be taken for one image.
 CONTACT_SHEET = "contact-sheet.png"
 # `sample --format folders` writes this.
-_SYNTHETIC_FOLDERS = "folders.json"
+SYNTHETIC_FOLDERS = "folders.json"
 _SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "lost+found")
 _DICOM_PREAMBLE = 128
 _DICOM_MARK = b"DICM"
@@ -34,12 +35,18 @@ class Listing:
     others: list[str]
 
     def tables(self) -> list[str]:
-        """The files that may be tables, the nearest to the top first."""
-        if _SYNTHETIC_FOLDERS in self.others:  # Its table only repeats the folders' names, for other tools.
+        """The files that may be tables, the nearest to the top first, and those of held-out splits last."""
+        if SYNTHETIC_FOLDERS in self.others:  # Its table only repeats the folders' names, for other tools.
             return []
-        names = (name for name in self.others if name.lower().endswith(TABLE_EXTENSIONS))
-        tables = [name for name in names if not is_hidden(Path(name).name) and Path(name).name != "manifest.json"]
-        return sorted(tables, key=lambda name: name.count("/"))
+        names = dict.fromkeys(name for name in self.others if name.lower().endswith(TABLE_EXTENSIONS))
+        tables = [
+            name
+            for name in names
+            if not is_hidden(Path(name).name)
+            and Path(name).name != "manifest.json"
+            and not (name.endswith(".gz") and name.removesuffix(".gz") in names)
+        ]
+        return sorted(tables, key=lambda name: (split_named_in(name) in ("valid", "test"), name.count("/")))
 
 
 def is_hidden(name: str) -> bool:
@@ -59,6 +66,11 @@ def without_extension(name: str) -> str:
 
 def stem_of(path: str) -> str:
     return without_extension(path.rpartition("/")[2])
+
+
+def unzipped(table: Path) -> Path:
+    """A table's path without `.gz`, for its stem and its suffix."""
+    return table.with_suffix("") if table.suffix.lower() == ".gz" else table
 
 
 def is_dicom(start: bytes) -> bool:

@@ -1,14 +1,12 @@
 """Hashes of pictures and of persons, by which two sets can be compared. They are as private as the images."""
 
 import hashlib
-from array import array
 from dataclasses import dataclass
 
 import numpy as np
 import safetensors.numpy
 
 HASHES = "hashes.safetensors"
-SKETCH_SIZE = 256
 UNREADABLE = 0
 
 
@@ -41,6 +39,8 @@ class Hashes:
     stored: np.ndarray
     # None without persons, and for shards that did not record them.
     persons: np.ndarray | None = None
+    # The same ids in the one spelling that packings share, where `--person-ids exact` has kept others.
+    loose_persons: np.ndarray | None = None
 
     @property
     def readable(self) -> np.ndarray:
@@ -55,9 +55,8 @@ class Hashes:
         """How often the most frequent picture occurs: 1 without copies."""
         return int(np.unique(self.content[self.readable], return_counts=True)[1].max(initial=0))
 
-    def sketch(self) -> tuple[str, ...]:
-        """The lowest distinct content hashes. Sets that share many pictures share some of these, in any order."""
-        return tuple(f"{value:016x}" for value in np.unique(self.content[self.readable])[:SKETCH_SIZE].tolist())
+    def only(self, rows: np.ndarray) -> "Hashes":
+        return Hashes(**{name: value[rows] for name, value in vars(self).items() if value is not None})
 
     def encode(self) -> bytes:
         return safetensors.numpy.save({name: value for name, value in vars(self).items() if value is not None})
@@ -65,21 +64,3 @@ class Hashes:
     @classmethod
     def parse(cls, data: bytes) -> "Hashes":
         return cls(**safetensors.numpy.load(data))
-
-
-class HashList:
-    """Collects hashes, at 24 bytes an image."""
-
-    def __init__(self) -> None:
-        self._content = array("Q")
-        self._stored = array("Q")
-        self._persons = array("Q")
-
-    def add(self, content: int, stored: int, person: str) -> None:
-        self._content.append(content)
-        self._stored.append(stored)
-        self._persons.append(hash_person(person))
-
-    def finish(self, has_persons: bool) -> Hashes:
-        persons = np.array(self._persons, np.uint64) if has_persons else None
-        return Hashes(np.array(self._content, np.uint64), np.array(self._stored, np.uint64), persons)

@@ -11,8 +11,11 @@ from .sources import Options, Source, kind_of, open_source
 from .sources.base import ALL_SPLITS, COLUMN_OPTIONS, NothingToPackError
 
 # The options that hold for any test images, and those that need a table.
-_ALWAYS = ("range", "bands", "grey", "fit", "min_readable", "allow_flat", "no_persons", "person_ids", "exclude")
-_OF_TABLES = (*COLUMN_OPTIONS, "task", "negative", "by", "path_prefix")
+_ALWAYS = (
+    *("range", "bands", "grey", "fit", "min_readable", "allow_flat"),
+    *("no_persons", "person_ids", "id_scope", "exclude", "keep", "copies_as_one"),
+)
+_OF_TABLES = (*COLUMN_OPTIONS, "task", "negative", "separator", "by", "drop_unknown", "path_prefix")
 
 
 def options_for_test(
@@ -57,8 +60,16 @@ def options_for_test(
         chosen["person_column"] = None
         if chosen.get("labels") is None and chosen.get("label_column") is None:
             chosen["file_column"] = None
-    if (found := _test_split(images, chosen, is_given=test is not None)) is None:
-        return None
+    try:
+        if (found := _test_split(images, chosen, is_given=test is not None)) is None:
+            return None
+    except ShardError as error:
+        if test is not None:
+            raise ShardError(f"The test images cannot be used. {error}") from error
+        raise ShardError(
+            f"The source's own test split cannot be used. {error} If it has no labels, give other images with --test, "
+            "or set some aside with --test-fraction."
+        ) from error
     split, its_source = found
     # Persons serve if they cover the test images, and no name in their table can mean a training image.
     if options.get("person_pattern") is not None:

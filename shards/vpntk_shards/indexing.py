@@ -4,28 +4,28 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from .atomic import free_path, new_folder, write_errors
 from .errors import ShardError
-from .hashes import HashList, hash_person
+from .files import Listing, list_folder
 from .images import Converted, Reading, convert
-from .limits import checked_classes
+from .intake import Intake
+from .limits import check_folder_names, checked_classes
 from .manifest import Manifest, Shard
-from .matching import FileNames
 from .names import split_named_in
 from .packing import ledger_path
-from .persons import PersonIds, read_persons
-from .report import Findings, PackReport
-from .sources import Options
-from .sources.tars import of_split, person_of
+from .persons import person_named_in
+from .report import PackReport
+from .sources import Options, Source
+from .sources.person_tables import with_persons
+from .sources.tars import Person, is_excluded, of_split, person_of, persons_of, uncompressed, without_images
 from .store import Store
 from .tars import Sample
 from .threads import ALONE, Team
-from .webdatasets import COMPRESSED, Files, Labels, check_copies, is_tar_name, named_tars, scan_tar
+from .webdatasets import COMPRESSED, Files, Labels, is_tar_name, named_tars, scan_tar
 
 
 def index(
@@ -42,70 +42,62 @@ def index(
     person_column: str | None = None,
     person_ids: str | None = None,
     allow_flat: bool = False,
+    no_persons: bool = False,
+    person_pattern: str | None = None,
+    id_scope: str | None = None,
+    exclude: Sequence[str] | None = None,
+    keep: Sequence[str] | None = None,
+    copies_as_one: bool = False,
+    fit: str = "auto",
     team: Team = ALONE,
 ) -> PackReport:
     """Check existing tars and write a manifest for them. The tars stay where and as they are.
 
-    Args:
-        tars: A local folder or fsspec URL with `*.tar`, one tar, or a pattern such as `set-{000..099}.tar`. Each
-            sample is an image, and a `KEY.cls` or a `KEY.json`.
-        out: A new or empty local folder, which then serves as the shards. It gets mode 0700.
-        classes: The class names, in the order of the indices in `KEY.cls`.
-        persons: A table of keys (or file names) and persons. Where keys repeat, it gives them as `NAME.tar/KEY`.
-        ledger: The ledger that releases from these shards are charged to. Only its path is recorded.
-        grey: Mark the set as grey, so that it is read as one channel.
-        min_readable: Refuse the set if a smaller share of its images can be read.
-        split: `train`, `valid` or `test`, where the tars' names give splits. The default is `train`.
-        label_column: The field of `KEY.json` that holds the label. Without it, `KEY.cls` does, or else `label`.
-        person_column: The field of `KEY.json` that holds the person; with `persons`, that table's column.
-        person_ids: `exact` or `loose`: whether ids such as `007` and `7` are two persons or one.
-        allow_flat: Take the set even if most of its pictures show next to nothing.
-        team: The processes that share the tars. Each of them makes this call.
+    The keywords are the flags of `vpntk index`, which `docs/reference/shards.md` describes. The processes of the
+    `team` share the tars, and each of them makes this call.
     """
     if not classes:
         raise ShardError("Tars do not list their classes. Give the names, in index order, with --classes.")
+    options = Options.of(locals())
+    reading = Reading(grey=grey, fit=fit)
     labels = Labels(checked_classes(classes), label_column)
-    table = None if persons is None else Path(persons).expanduser()
-    options = Options(split=split, persons=table, person_column=person_column, person_ids=person_ids)
+    check_folder_names(labels.classes)
 
     def prepare() -> tuple[Path, _Choice]:
-        if table is not None and not table.is_file():
+        if options.persons is not None and not options.persons.is_file():
             raise ShardError(f"The table of persons {persons} is not a file. Check its path.")
         return free_path(out), _choose(tars, options)
 
     target, choice = team.main(prepare)
-    tally = _scan(choice, labels, options, team)
+    scanned = _scan(choice, labels, options, team)
 
     def finish() -> PackReport:
-        if not tally.keys:
-            raise ShardError(f"The tars in {tars} hold no samples. Each needs an image, such as KEY.jpg, and a label.")
-        tally.findings.check(min_readable, allow_flat)
-        hashes = tally.hashes.finish(has_persons=person_column is not None)
-        if table is not None:
-            owners = map(tally.ids.person, read_persons(table, FileNames(tally.names()), None, person_column))
-            hashes = replace(hashes, persons=np.fromiter(map(hash_person, owners), np.uint64))
+        samples = [seen for _, its in scanned for seen in its if not seen.is_excluded]
+        source = _source(scanned, samples, choice, labels, options)
+        intake = Intake(source, options)
+        for seen in samples:
+            intake.add(seen.image)
+        rows = intake.finish(min_readable, allow_flat)
+        shards, passed_over = _only(scanned, {(samples[row].tar, samples[row].key) for row in rows.tolist()})
         manifest = Manifest(
-            format_version=2 if label_column or choice.others else 1,
             classes=tuple(labels.classes),
-            count=len(tally.keys),
+            count=len(rows),
             classes_declared=True,
+            id_scope=id_scope,
             ledger=ledger_path(ledger),
             tars=choice.store.location,
             other_tars=tuple(choice.others),
+            passed_over=passed_over,
             label_column=label_column,
-            grey=grey,
-            shards=tuple(tally.shards),
+            grey=reading.grey,
+            fit=reading.fit,
+            most_copies=intake.most_copies(rows),
+            copies_declared=options.keeps("copies"),
+            shards=shards,
         )
         with write_errors(target), new_folder(target, mode=0o700) as draft:
-            manifest = manifest.with_hashes(hashes, draft)
-            manifest.save(draft)
-        return PackReport(
-            count=manifest.count,
-            classes=list(manifest.classes),
-            class_counts=[tally.class_counts[label] for label in range(len(manifest.classes))],
-            persons=manifest.persons,
-            **tally.findings.summary(manifest, choice.notes),
-        )
+            manifest.with_hashes(intake.hashes(rows), draft).save(draft)
+        return intake.report(rows, grey)
 
     return team.main(finish)
 
@@ -119,41 +111,53 @@ class _Choice(NamedTuple):
 
 
 class _Seen(NamedTuple):
+    tar: str
+    key: str
     label: int
-    person: str
+    person: Person
+    is_excluded: bool
     # Without its bytes.
     image: Converted
 
 
-class _Tally:
-    """What the tars hold, in their order."""
+_Scanned = list[tuple[Shard, list[_Seen]]]
 
-    def __init__(self, location: str, person_ids: str | None) -> None:
-        self.ids = PersonIds(person_ids)
-        self.shards: list[Shard] = []
-        self.keys: list[str] = []
-        self.class_counts: Counter[int] = Counter()
-        self.findings = Findings()
-        self.hashes = HashList()
-        self._location = location
-        self._uses: Counter[str] = Counter()
-        self._homes: dict[object, str] = {}
 
-    def add(self, shard: Shard, samples: dict[str, _Seen]) -> None:
-        pictures = {key: seen.image.content for key, seen in samples.items() if seen.image.fault is None}
-        check_copies(self._homes, shard.name, pictures, self._location)
-        self.shards.append(shard)
-        for key, (label, person, image) in samples.items():
-            self.findings.add(f"{shard.name}/{key}" if key in self._uses else key, image)
-            self.keys.append(key)
-            self._uses[key] += 1
-            self.class_counts[label] += 1
-            self.hashes.add(image.content, image.stored, self.ids.person(person))
+def _source(scanned: _Scanned, samples: list[_Seen], choice: _Choice, labels: Labels, options: Options) -> Source:
+    """A sample is named by its key, behind its tar's name if the key occurs in several."""
+    store = choice.store
+    if not samples:
+        if store.is_local and not any(its for _, its in scanned):
+            raise without_images(Path(store.url(choice.names[0])))
+        raise ShardError(f"The tars in {store.location} hold no samples, or only excluded ones. Check the path.")
+    uses = Counter(seen.key for seen in samples)
+    names = [
+        f"{seen.tar}/{seen.key}" if uses[seen.key] > 1 or person_named_in(seen.tar) else seen.key for seen in samples
+    ]
+    source = Source(
+        names=names,
+        labels=[labels.classes[seen.label] for seen in samples],
+        persons=persons_of([seen.person for seen in samples], names, options, store.location),
+        images=lambda rows: (),
+        classes=list(labels.classes),
+        skipped=[f"{seen.tar}/{seen.key}" for _, its in scanned for seen in its if seen.is_excluded],
+        notes=choice.notes,
+    )
+    folder = Path(store.location)
+    return with_persons(source, list_folder(folder) if store.is_local else Listing(folder, [], []), options)
 
-    def names(self) -> list[str]:
-        """Each sample's key, behind its tar's name if the key occurs in several."""
-        homes = (shard.name for shard in self.shards for block in shard.blocks for _ in range(block.count))
-        return [f"{home}/{key}" if self._uses[key] > 1 else key for home, key in zip(homes, self.keys, strict=True)]
+
+def _only(scanned: _Scanned, kept: set[tuple[str, str]]) -> tuple[tuple[Shard, ...], dict[str, frozenset[str]]]:
+    """The tars, whose blocks count only these samples, and the keys of the others."""
+    shards = []
+    passed_over = {}
+    for shard, samples in scanned:
+        is_kept = ((shard.name, seen.key) in kept for seen in samples)
+        blocks = tuple(replace(block, count=sum(islice(is_kept, block.count))) for block in shard.blocks)
+        shards.append(replace(shard, blocks=blocks))
+        if others := frozenset(seen.key for seen in samples if (shard.name, seen.key) not in kept):
+            passed_over[shard.name] = others
+    return tuple(shards), passed_over
 
 
 def _choose(tars: str | Path, options: Options) -> _Choice:
@@ -161,26 +165,25 @@ def _choose(tars: str | Path, options: Options) -> _Choice:
     store = Store.at(folder)
     if names is None:
         names = [name for name in store.names() if is_tar_name(name)] or _in_split_folders(store)
-    plain = [name for name in names if not name.endswith(COMPRESSED)]
-    if names and not plain:
-        raise ShardError(
-            f"{store.url(names[0])} is compressed, and cannot be read in place. Give the same tars to `vpntk pack`"
-            + ("." if store.is_local else ", once they are downloaded.")
-        )
     if not names:
         raise ShardError(
             f"{store.location} holds no *.tar files. Give the folder of the tars. Images that are not in tars go to "
             "`vpntk pack`."
         )
-    chosen, notes = of_split(plain, options, store.location)
-    if compressed := [name for name in names if name.endswith(COMPRESSED)]:
-        notes.append(f"Compressed tars, such as {compressed[0]!r}, are left out. `vpntk pack` reads those too.")
+    listed = set(names)
+    names = [name for name in names if not name.endswith(COMPRESSED) or uncompressed(name) not in listed]
+    chosen, notes = of_split(names, options, store.location)
+    for name in (name for name in chosen if name.endswith(COMPRESSED)):
+        raise ShardError(
+            f"{store.url(name)} is compressed, and cannot be read in place. Give the same tars to `vpntk pack`"
+            + ("." if store.is_local else ", once they are downloaded.")
+        )
     folders = {name.rpartition("/")[0] for name in chosen}
-    if len(folders) > 1:
-        raise ShardError(f"{store.location} has that split in {min(folders)} and in {max(folders)}. Give one of them.")
-    if inner := folders.pop():
+    if len(folders) > len(set(map(split_named_in, folders))):
+        raise ShardError(f"{store.location} has one split in two folders ({', '.join(sorted(folders))}). Give one.")
+    if len(folders) == 1 and (inner := folders.pop()):
         store = Store(store.url(inner))
-    chosen = [name.rpartition("/")[2] for name in chosen]
+        chosen = [name.rpartition("/")[2] for name in chosen]
     others = sorted(set(store.tar_names()).difference(chosen)) if store.is_local else []
     return _Choice(store, chosen, others, notes)
 
@@ -190,30 +193,29 @@ def _in_split_folders(store: Store) -> list[str]:
     return [f"{folder}/{name}" for folder in folders for name in Store(store.url(folder)).names() if is_tar_name(name)]
 
 
-def _scan(choice: _Choice, labels: Labels, options: Options, team: Team) -> _Tally:
-    """In each turn, every rank checks one tar. Only rank 0's tally is filled."""
+def _scan(choice: _Choice, labels: Labels, options: Options, team: Team) -> _Scanned:
+    """In each turn, every rank checks one tar. Only rank 0 keeps what they find."""
     store = choice.store
-    tally = _Tally(choice.store.location, options.person_ids)
+    scanned: _Scanned = []
 
-    def scan(name: str) -> tuple[Shard, dict[str, _Seen]]:
+    def scan(name: str) -> tuple[Shard, list[_Seen]]:
         def look(sample: Sample, files: Files) -> _Seen:
+            if is_excluded(name, sample.key, files, options):
+                return _Seen(name, sample.key, sample.label, Person(), True, Converted())
             image = replace(convert(sample.key, sample.data, Reading()), data=b"")
-            return _Seen(sample.label, person_of(sample.key, files, options, store.url(name)), image)
+            return _Seen(name, sample.key, sample.label, person_of(files, options, store.url(name)), False, image)
 
-        return scan_tar(store, name, labels, look)
+        shard, found = scan_tar(store, name, labels, look)
+        return shard, list(found.values())
 
     def take_turn(names: list[str]) -> None:
         found = team.gather(team.each(lambda: scan(names[team.rank]) if team.rank < len(names) else None))
-
-        def count() -> None:
-            for shard, samples in filter(None, found):
-                tally.add(shard, samples)
-
-        team.main(count)
+        if team.rank == 0:
+            scanned.extend(filter(None, found))
 
     with team.progress("index", len(choice.names), "tar") as progress, warnings.catch_warnings(action="ignore"):
         for start in range(0, len(choice.names), team.size):
             names = choice.names[start : start + team.size]
             take_turn(names)
             progress.update(len(names))
-    return tally
+    return scanned

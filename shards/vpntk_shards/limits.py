@@ -2,14 +2,19 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 
 from .errors import ShardError
+from .names import folder_name
 
 MAX_PIXELS = 80_000_000
 MAX_VALUES = 4 * MAX_PIXELS
 MAX_FILE_BYTES = 256 * 2**20
 MAX_CLASSES = 10_000
 MAX_TARS = 1_000_000
+MAX_TAR_HEADER_BYTES = 2**20
+# What file systems allow a folder.
+MAX_NAME_BYTES = 255
 
 # A block ends with the sample that brings it to either of these.
 BLOCK_SAMPLES = 256
@@ -20,6 +25,13 @@ MAX_BLOCK_BYTES = BLOCK_BYTES + 2 * MAX_FILE_BYTES
 def check_file_size(name: object, size: int, limit: int = MAX_FILE_BYTES) -> None:
     if size > limit:
         raise ShardError(f"{name} has {size:,} bytes, and the limit is {limit // 2**20} MiB. Shrink or remove it.")
+
+
+def refuse_special_file(path: str | Path) -> None:
+    """Opening a named pipe would wait for ever."""
+    path = Path(path)
+    if path.exists() and not (path.is_file() or path.is_dir()):
+        raise ShardError(f"{path} is a pipe or a device, not a file. Save what it gives as a file, or remove it.")
 
 
 def check_pixels(name: object, width: int, height: int, bands: int = 1) -> None:
@@ -42,6 +54,12 @@ def check_class_count(count: int) -> None:
             f"There are {count:,} classes, and the limit is {MAX_CLASSES:,}. "
             "Check that the labels name classes and not single images, or merge classes."
         )
+
+
+def check_folder_names(classes: Sequence[str]) -> None:
+    for name in classes:
+        if len(folder_name(name).encode()) > MAX_NAME_BYTES:
+            raise ShardError(f"The class name {name[:40]!r}… is too long to be a synthetic set's folder. Shorten it.")
 
 
 def checked_classes(classes: Sequence[str]) -> tuple[str, ...]:

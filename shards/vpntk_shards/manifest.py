@@ -18,8 +18,8 @@ from .hashes import HASHES, Hashes
 from .images import Reading
 from .limits import BLOCK_SAMPLES, MAX_BLOCK_BYTES, MAX_FILE_BYTES, checked_classes
 
-# The newest that can be read. A set that needs nothing of version 2 is written as version 1.
-FORMAT_VERSION = 2
+# The newest that can be read. A set is written in the lowest version that has all it needs.
+FORMAT_VERSION = 3
 MANIFEST = "manifest.json"
 PERSON_IMAGES = "person-images.bin"
 PERSON_IMAGES_TYPE = np.dtype("<u4")
@@ -46,7 +46,7 @@ class Block:
 
 @dataclass(frozen=True, slots=True)
 class Shard:
-    name: Annotated[str, msgspec.Meta(pattern=r"^[^/\\]+\.tar$")]
+    name: Annotated[str, msgspec.Meta(pattern=r"^([^./\\]+/)?[^/\\]+\.tar$")]
     size: int
     blocks: tuple[Block, ...]
 
@@ -58,15 +58,19 @@ class Manifest:
     count: int
     classes_declared: bool = False
     persons: int | None = None
+    # Whose ids the persons have, where they are not those of the user's other sets.
+    id_scope: str | None = None
     ledger: str | None = None
     extra: dict[str, Any] = field(default_factory=dict)
     # The folder or URL of the tars, where they do not lie beside the manifest.
     tars: str | None = None
     # The tars in that folder that were left out, such as those of other splits.
     other_tars: tuple[str, ...] = ()
+    # For each indexed tar, the keys of the samples that are no part of the set, such as copies.
+    passed_over: dict[str, frozenset[str]] = field(default_factory=dict)
     # The field of `KEY.json` that holds the label, where one was named.
     label_column: str | None = None
-    # How the images were read: see `reading`. All of it is already applied.
+    # How the images were read: see `reading`. All but `fit` is already applied.
     grey: bool = False
     range: tuple[float, ...] | None = None
     bands: tuple[int, ...] | None = None
@@ -74,7 +78,8 @@ class Manifest:
     # What `pack` and `index` found. Other writers leave these out, and `contents.py` works them out.
     readable: int | None = None
     most_copies: int | None = None
-    sketch: tuple[str, ...] = ()
+    # Whether the user asked for them, with `--keep copies`.
+    copies_declared: bool = False
     hashes_sha256: str | None = None
     # For each block, the CRC-32 of its part of `PERSON_IMAGES`. Empty where the blocks list the images per person.
     person_checksums: tuple[int, ...] = ()
@@ -96,26 +101,19 @@ class Manifest:
             digest.update(msgspec.json.encode(block))
         if self.person_checksums or self.label_column:
             digest.update(msgspec.json.encode((self.person_checksums, self.label_column)))
+        if self.passed_over:
+            digest.update(msgspec.json.encode(self.passed_over, order="deterministic"))
         return digest.hexdigest()
-
-    def with_summary(self, hashes: Hashes) -> "Manifest":
-        return replace(
-            self,
-            persons=None if hashes.persons is None else len(np.unique(hashes.persons)),
-            readable=int(hashes.readable.sum()),
-            most_copies=hashes.most_copies(),
-            sketch=hashes.sketch(),
-        )
 
     def with_hashes(self, hashes: Hashes, folder: Path) -> "Manifest":
         """Write the hashes into a folder. Record their checksum, their summary, and the weights of the persons."""
         data = hashes.encode()
         (folder / HASHES).write_bytes(data)
-        manifest = replace(self.with_summary(hashes), hashes_sha256=hashlib.sha256(data).hexdigest())
+        manifest = replace(self, readable=int(hashes.readable.sum()), hashes_sha256=hashlib.sha256(data).hexdigest())
         if hashes.persons is None:
             return manifest
         _, owners, images = np.unique(hashes.persons, return_inverse=True, return_counts=True)
-        return manifest.with_person_images(images[owners], folder)
+        return replace(manifest, persons=len(images)).with_person_images(images[owners], folder)
 
     def with_person_images(self, person_images: np.ndarray, folder: Path) -> "Manifest":
         """Record for each sample, in stored order, how many images its person has."""
@@ -124,7 +122,7 @@ class Manifest:
         parts = iter(np.split(person_images, ends[:-1]))
         if len(person_images) > MOST_LISTED_IMAGES:
             (folder / PERSON_IMAGES).write_bytes(person_images.data)
-            return replace(self, format_version=2, person_checksums=tuple(zlib.crc32(part.data) for part in parts))
+            return replace(self, person_checksums=tuple(zlib.crc32(part.data) for part in parts))
 
         def listed(shard: Shard) -> Shard:
             blocks = (replace(block, person_images=tuple(next(parts).tolist())) for block in shard.blocks)
@@ -133,7 +131,13 @@ class Manifest:
         return replace(self, shards=tuple(map(listed, self.shards)))
 
     def save(self, folder: Path) -> None:
-        data = msgspec.json.encode(self) + b"\n"
+        needs = {
+            1: True,
+            2: self.other_tars or self.label_column or self.person_checksums,
+            3: self.fit == "auto" or self.id_scope or self.passed_over or any("/" in its.name for its in self.shards),
+        }
+        stamped = replace(self, format_version=max(version for version, is_needed in needs.items() if is_needed))
+        data = msgspec.json.encode(stamped, order="deterministic") + b"\n"
         if len(data) > MAX_FILE_BYTES:
             raise ShardError(
                 f"The manifest would be too large to open, with {len(self.shards):,} tars. "

@@ -3,7 +3,8 @@
 import re
 import shlex
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -43,6 +44,11 @@ def _spellings(cell: str) -> list[str]:
     return [cell] if saved == cell or without_extension(saved) == saved else [cell, saved]
 
 
+def _number_in(folder: str) -> str:
+    """Folders such as `s500` and `patient007` are listed by their numbers. Any other is listed by its name."""
+    return re.sub(r"^\D+0*(?=\d+$)", "", _unpadded(folder.rpartition("/")[2]))
+
+
 def _folder_of(path: str) -> str:
     return path.rpartition("/")[0]
 
@@ -71,8 +77,12 @@ class FileNames:
         (_unpadded, False),
     )
 
-    def __init__(self, names: Sequence[str], folder: str = "", near: str = "") -> None:
-        """`folder` is the name of the listed folder. `near` is the one within it that a table speaks of first."""
+    def __init__(self, names: Sequence[str], folder: str = "", near: str = "", excluded: Container[str] = ()) -> None:
+        """`folder` is the name of the listed folder. `near` is the one within it that a table speaks of first.
+
+        A cell means an `excluded` file only if no other fits it as well.
+        """
+        self._excluded = excluded
         self.names = names
         self._folder = _folded(folder)
         self._near = near
@@ -117,6 +127,45 @@ class FileNames:
         if not taken:
             for cell in cells:
                 self.find(_slashed(cell).rpartition("/")[2])  # Refuses a name that fits several files.
+        return found
+
+    def groups(
+        self, cells: Sequence[str], splits: Sequence[str | None] | None = None, prefix: str | None = None
+    ) -> list[list[int]]:
+        """`match`, where a cell may also name a folder, such as a patient's or a study's, and so all files in it."""
+        splits = splits or [None] * len(cells)
+        folders = self._folders(cells, splits) if prefix is None else {}
+        others = [row for row in range(len(cells)) if row not in folders]
+        files = self.match([cells[row] for row in others], [splits[row] for row in others], prefix)
+        if not folders:
+            return [[] if at is None else [at] for at in files]
+        for row in (row for row, at in zip(others, files, strict=True) if at is not None):
+            raise ShardError(
+                f"{cells[row]!r} names a file, and {cells[min(folders)]!r} a folder. If all rows name folders, end "
+                "each with a slash. If all name files, of which some are absent, give --path-prefix ."
+            )
+        return [folders.get(row, []) for row in range(len(cells))]
+
+    def _folders(self, cells: Sequence[str], splits: Sequence[str | None]) -> dict[int, list[int]]:
+        """The files of each row that names a folder, and no single file."""
+        bare = [(row, cell.rstrip("/\\")) for row, cell in enumerate(cells) if without_extension(cell) == cell]
+        within: dict[str, list[int]] = {}
+        for position, name in enumerate(self.names if bare else ()):
+            for folder in accumulate(name.split("/")[:-1], "{}/{}".format):
+                within.setdefault(folder, []).append(position)
+        by_number: dict[str, list[int]] = {}
+        for position, folder in enumerate(within):
+            by_number.setdefault(_number_in(folder), []).append(position)
+        excluded = {folder for folder, its in within.items() if all(self.names[at] in self._excluded for at in its)}
+        folders = FileNames(list(within), self._folder, self._near, excluded)
+        found = {}
+        for row, cell in bare if within else ():
+            if (numbered := by_number.get(_number_in(_slashed(cell)))) and len(self._fits(cells[row])) != 1:
+                at = folders.match([cell], [splits[row]])[0]
+                if at is None and number_text(cell).isdecimal():
+                    at = folders._only(cell, numbered)
+                if at is not None:
+                    found[row] = within[folders.names[at]]
         return found
 
     def _find_any(self, cell: str, split: str | None) -> int | None:
@@ -175,7 +224,7 @@ class FileNames:
             if is_whole or not whole:
                 wanted = form(cell)
                 if fits := self._index(form, 0 if is_whole else wanted.count("/") + 1).get(wanted):
-                    return fits
+                    return [at for at in fits if self.names[at] not in self._excluded] or fits[:1]
         return []
 
     def _index(self, form: Callable[[str], str], parts: int) -> dict[str, list[int]]:

@@ -9,7 +9,6 @@ import logging
 import math
 import shutil
 import warnings
-from array import array
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
@@ -20,19 +19,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .atomic import free_path, resumable_folders, write_errors
+from .atomic import free_path, resumable_folders, take_back, write_errors
 from .classes import class_indices
 from .contact_sheet import COLUMNS, MOST_CLASSES, USUAL_SIZE, ContactSheet
+from .contents import shard_hashes
 from .errors import ShardError
 from .files import CONTACT_SHEET
-from .hashes import Hashes, HashList
+from .hashes import Hashes
 from .images import Converted, Reading, convert
-from .images.picture import NO_PIXELS
+from .intake import Intake
 from .limits import check_shard_size
 from .manifest import Manifest
-from .names import composed
-from .persons import Owners
-from .report import Findings, PackReport
+from .reading import open_shards
+from .report import PackReport
 from .sources import Options, Source, open_source
 from .spool import CHUNK_ROWS, Spool
 from .state import source_state, stamp
@@ -73,7 +72,12 @@ def pack(
     path_prefix: str | None = None,
     person_pattern: str | None = None,
     person_ids: str | None = None,
-    fit: str = "crop",
+    id_scope: str | None = None,
+    keep: Sequence[str] | None = None,
+    separator: str | None = None,
+    drop_unknown: bool = False,
+    without: str | Path | None = None,
+    fit: str = "auto",
     allow_flat: bool = False,
     size: int = USUAL_SIZE,
     team: Team = ALONE,
@@ -82,40 +86,10 @@ def pack(
 
     After a kill, the same call goes on where it stopped.
 
+    The keywords are the flags of `vpntk pack`, which `docs/reference/inputs.md` describes, and two more:
+
     Args:
-        source: Class folders, a CelebA root, an image folder with `labels`, Parquet, or a MedMNIST `.npz`.
-        out: A new or empty folder. It gets mode 0700.
-        task: A finding or attribute, whose absence and presence are the classes; for CelebA also `gender` or `hair`.
-            It declares the classes.
-        split: `train`, `valid`, `test` or `all`, where the source has splits. The default is `train`.
-        labels: A table of files and labels: CSV, TSV, JSON(L), Parquet or xlsx. For a Parquet source, a column's name.
-        classes: The class names in index order. This declares them, and keeps those without images.
-        persons: A table of files and persons. For a Parquet source, it may be a column's name.
-        shard_size: Images in each tar.
-        test_fraction: The expected share of images, or of persons if they are known, that goes to `test_out`.
-        test_out: A second new or empty folder.
-        ledger: The ledger that releases from these shards are charged to. Only its path is recorded.
-        file_column: The column of file names or ids, if it is not `file`.
-        label_column: The column of labels, if it is not `label`; or `A,B,…`, for a column of flags for each class.
-        person_column: The column of persons, if it is not `person`.
-        split_column: The column of splits, if it is not `split`.
-        no_persons: Take no persons from a column or from DICOM's `PatientID`.
-        range: The values that become black and white. It is public, and replaces a DICOM file's window.
-        bands: The bands, counted from 1, that become red, green and blue, or one that becomes grey.
-        grey: Read the images as one channel.
-        copies_as_one: Pack each picture once, so that all its copies are one unit.
-        min_readable: Refuse the source if a smaller share of its images can be read.
         keep_links: Pack a file once for each link to it. This is for benchmarks: such an image counts several times.
-        by: Further columns that divide the classes: `site`, with values `site=A,B`, or with bins `age:40,65`.
-        unlabelled: Read no labels. The images are one class, or those that `by` makes.
-        negative: Which of the cells `0`, `-1` and `blank` mean no under `task`. The others leave an image out.
-        exclude: Patterns for files or folders to leave out, such as `*_mask.png`.
-        path_prefix: What a table's paths have before the source's own, or `*` to go by the files' names alone.
-        person_pattern: A regular expression whose first group finds each image's person in its path.
-        person_ids: `exact` or `loose`: whether ids such as `007` and `7` are two persons or one.
-        fit: `crop` keeps an image's central square, and `pad` puts all of it into a black one.
-        allow_flat: Take the source even if most of its pictures show next to nothing.
-        size: The side at which the contact sheet shows the images. The shards keep their own size.
         team: The processes that share the work. Each of them makes this call.
     """
     options = Options.of(locals())
@@ -129,6 +103,8 @@ def pack(
             classes=tuple(found.classes),
             count=0,
             classes_declared=options.declares_classes,
+            copies_declared=options.keeps("copies"),
+            id_scope=id_scope,
             ledger=ledger_path(ledger),
             grey=reading.grey,
             range=reading.range,
@@ -141,7 +117,8 @@ def pack(
             labels=class_indices(found.labels, blank.classes),
             blank=blank,
             outs=outs,
-            rules=_Rules(options, reading, shard_size, test_fraction, copies_as_one),
+            rules=_Rules(options, reading, shard_size, test_fraction),
+            without=None if without is None else shard_hashes(open_shards(without)),
             min_readable=min_readable,
             allow_flat=allow_flat,
             sheet_size=size,
@@ -163,7 +140,6 @@ class _Rules:
     reading: Reading
     shard_size: int
     test_fraction: float | None
-    copies_as_one: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -179,6 +155,8 @@ class _Order:
     # The main output, and the test output if there is one: the sides.
     outs: list[Path]
     rules: _Rules
+    # The pictures to leave out.
+    without: Hashes | None
     min_readable: float
     allow_flat: bool
     sheet_size: int
@@ -196,6 +174,7 @@ class _Side(NamedTuple):
 
     rows: np.ndarray
     hashes: Hashes
+    most_copies: int
 
 
 class _Tar(NamedTuple):
@@ -221,8 +200,9 @@ def _carry_out(order: _Order, team: Team) -> PackReport:
                 shards = [spool.tar(side, tar.number, draft) for tar in tars if tar.side == side]
                 if None in shards:
                     raise ShardError(f"A tar has gone from {draft} while it was packed. Run the command again.")
-                manifest = replace(order.blank, count=len(sides[side].rows), shards=tuple(filter(None, shards)))
-                manifest.with_hashes(sides[side].hashes, draft).save(draft)
+                rows, hashes, most_copies = sides[side]
+                manifest = replace(order.blank, count=len(rows), most_copies=most_copies)
+                replace(manifest, shards=tuple(filter(None, shards))).with_hashes(hashes, draft).save(draft)
             spool.remove()
             held.close()
 
@@ -244,7 +224,7 @@ def _identity(order: _Order, files: int) -> str:
     source = order.source
     record = [field.name for field in fields(Converted)]
     digest = hashlib.sha256(repr((files, record, order.rules, order.blank.classes, order.outs)).encode())
-    for column in (source.names, order.labels, source.persons):
+    for column in (source.names, order.labels, source.persons, order.without and order.without.content.tobytes()):
         digest.update(repr(column).encode())
     return digest.hexdigest()
 
@@ -274,11 +254,9 @@ def _convert(order: _Order, spool: Spool, done: set[int], team: Team) -> None:
     mine = left[team.rank :: team.size] if source.root else run_of(left, team)
     rows = [row for chunk in mine for row in order.rows(chunk)]
 
-    def work(item: tuple[int, bytes]) -> tuple[Converted, str]:
+    def work(item: tuple[int, bytes]) -> Converted:
         row, data = item
-        needs_id = source.ids is not None and not source.ids[row]
-        digest = hashlib.sha256(data).hexdigest()[:32] if needs_id else ""
-        return convert(source.names[row], data, rules.reading), digest
+        return convert(source.names[row], data, rules.reading)
 
     images = in_threads(work, zip(rows, source.images(rows), strict=True))
     # Rank 0 shows the progress of all, by its own.
@@ -293,66 +271,34 @@ def _convert(order: _Order, spool: Spool, done: set[int], team: Team) -> None:
 def _place(order: _Order, spool: Spool, draft: Path) -> tuple[list[_Side], PackReport]:
     """Go through what was seen of every row, in order, and give each its side. No image's bytes are needed."""
     source = order.source
-    rules = order.rules
-    findings = Findings()
-    owners = Owners(source.persons, rules.options.no_persons, rules.options.person_ids)
-    rows = [array("q") for _ in order.outs]
-    hashes = [HashList() for _ in order.outs]
-    entries = chain.from_iterable(map(spool.entries, order.chunks))
-    for row, (name, entry) in enumerate(zip(source.names, entries, strict=True)):
-        image = entry.image
-        if image.fault == NO_PIXELS:
-            findings.no_scans.append(name)
-            continue
-        findings.add(name, image)
-        person = owners.of(row, name, image)
-        if rules.copies_as_one and owners.is_copy(name, image, person, order.labels[row]):
-            continue
-        is_test = False
-        if rules.test_fraction is not None:
-            id_ = name if source.ids is None else source.ids[row] or entry.digest
-            # With one copy kept, its name would depend on which others there are.
-            unit = person or (f"{image.content:x}" if rules.copies_as_one else id_)
-            is_test = _position(unit) < rules.test_fraction
-        rows[is_test].append(row)
-        # Among persons, only an unreadable DICOM file has none. It adds nothing, and so is a unit of its own.
-        hashes[is_test].add(image.content, image.stored, person or f"\0{name}")
-    findings.check(order.min_readable, order.allow_flat)
-    if not findings.count:
+    fraction = order.rules.test_fraction
+    intake = Intake(source, order.rules.options)
+    for entry in chain.from_iterable(map(spool.entries, order.chunks)):
+        intake.add(entry.image)
+    kept = intake.finish(order.min_readable, order.allow_flat, order.without)
+    parts = [kept]
+    if fraction is not None:
+        is_test = intake.positions()[kept] < fraction
+        parts = [kept[~is_test], kept[is_test]]
+    if not all(map(len, parts)):
+        units = "are of several persons" if intake.has_persons else "differ from each other"
         raise ShardError(
-            f"{order.location} holds only DICOM objects that are no scans, such as reports. Check the path."
+            f"--test-fraction {fraction} leaves one side empty. Choose one nearer to 0.5, "
+            f"and check that the images {units}."
         )
-    if not all(rows):
-        raise ShardError(
-            f"--test-fraction {rules.test_fraction} leaves one side empty. Choose one nearer to 0.5"
-            + (", and check that the images are of several persons." if owners.are_known else ".")
-            + (" Rows that share one file name go together; --copies-as-one goes by content." if source.ids else "")
-        )
-    sides = [_Side(np.array(its), found.finish(owners.are_known)) for its, found in zip(rows, hashes, strict=True)]
-    main = sides[0]
-    labels = np.array(order.labels)[main.rows]
+    sides = [_Side(rows, intake.hashes(rows), intake.most_copies(rows)) for rows in parts]
     if not spool.has_tars():  # Otherwise the sheet is there, and the bytes for it may be gone.
-        _draw_sheet(order, spool, main, labels).save(draft)
-    manifest = order.blank.with_summary(main.hashes)
-    return sides, PackReport(
-        count=len(main.rows),
-        test_count=sum(map(len, rows[1:])),
-        classes=list(manifest.classes),
-        class_counts=np.bincount(labels, minlength=len(manifest.classes)).tolist(),
-        persons=manifest.persons,
-        missing=source.missing,
-        left_out=source.left_out,
-        skipped=source.skipped + findings.no_scans,
-        copies_dropped=findings.count - sum(map(len, rows)),
-        linked=source.linked,
-        contact_sheet=str(order.outs[0] / CONTACT_SHEET),
-        **findings.summary(manifest, source.all_notes()),
+        _draw_sheet(order, spool, sides[0]).save(draft)
+    report = intake.report(parts[0], order.blank.grey)
+    return sides, replace(
+        report, test_count=len(kept) - len(parts[0]), contact_sheet=str(order.outs[0] / CONTACT_SHEET)
     )
 
 
-def _draw_sheet(order: _Order, spool: Spool, side: _Side, labels: np.ndarray) -> ContactSheet:
+def _draw_sheet(order: _Order, spool: Spool, side: _Side) -> ContactSheet:
     """Only the pictures that the sheet will keep are read: those with the lowest hashes, in the first classes."""
-    sheet = ContactSheet(order.blank.classes, order.sheet_size)
+    sheet = ContactSheet(order.blank.classes, order.sheet_size, order.blank.fit)
+    labels = np.array(order.labels)[side.rows]
     readable = side.hashes.readable
     for label in range(min(len(order.blank.classes), MOST_CLASSES)):
         its = np.flatnonzero(readable & (labels == label))
@@ -366,7 +312,7 @@ def _cut(sides: list[_Side], shard_size: int) -> list[_Tar]:
     """The tars of all sides, in the order of their first rows, so that neighbours draw on the same chunks."""
     tars = [
         _Tar(side, number, rows[start : start + shard_size])
-        for side, (rows, _) in enumerate(sides)
+        for side, (rows, *_) in enumerate(sides)
         for number, start in enumerate(range(0, len(rows), shard_size))
     ]
     return sorted(tars, key=lambda tar: tar.rows[0])
@@ -402,12 +348,9 @@ def _outputs(out: str | Path, test_out: str | Path | None, test_fraction: float 
     if not 0 < test_fraction < 1:
         raise ShardError(f"--test-fraction must lie between 0 and 1, such as 0.2, not {test_fraction}.")
     main = free_path(out)
+    with write_errors(main):
+        take_back(main, Path(test_out).expanduser().resolve())
     test = free_path(test_out)
     if main.is_relative_to(test) or test.is_relative_to(main):
         raise ShardError("--out and --test-out overlap. Give two separate folders.")
     return [main, test]
-
-
-def _position(unit: str) -> float:
-    """A number in [0, 1) that depends on this unit alone, so that adding or removing one moves no other."""
-    return int.from_bytes(hashlib.sha256(composed(unit).encode(errors="surrogateescape")).digest()[:6]) / 2**48

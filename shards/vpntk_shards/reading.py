@@ -52,6 +52,8 @@ class ShardSet:
             return data
 
         samples = parse_block(self._tars.call(name, fetch), self._labels, where)
+        if passed_over := self.manifest.passed_over.get(name):
+            samples = [sample for sample in samples if sample.key not in passed_over]
         if len(samples) != block.count:
             raise ShardError(
                 f"The manifest is damaged: it counts {block.count} images at byte {block.offset} of {where}, "

@@ -1,21 +1,14 @@
 """What `pack` and `index` found."""
 
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 from .errors import ShardError
 from .images import Converted, Trait
 from .images.convert import FLAT_SPAN
-from .manifest import Manifest
 
 # Below this share of images in colour, a set counts as grey.
 _COLOUR_SHARE = 0.01
-# Between these shares, pictures of a few levels are likely masks among scans, and not what the set is made of.
-_MASK_SHARES = (0.1, 0.75)
-# So few images are a trial, for which one class will do.
-_TRIAL_IMAGES = 3
 _RANGE_ADVICE = (
     "Pack them with the scanner's or sensor's range, such as --range 0,4095 for 12 bits, or --range=-1000,1000 for "
     "CT. Take it from a manual, not from the private images."
@@ -47,7 +40,7 @@ class PackReport:
     duplicates: list[list[str]]
     # How often the most frequent picture is in the main output. Per image, k copies weigh k times the sensitivity.
     most_copies: int = 1
-    # How many copies `copies_as_one` kept out.
+    # How many copies were kept out.
     copies_dropped: int = 0
     # Further paths that links give to a packed file. They are not packed again.
     linked: list[str] = field(default_factory=list)
@@ -61,11 +54,8 @@ class Findings:
 
     def __init__(self) -> None:
         self.count = 0
-        # The names of DICOM objects that are no scans.
-        self.no_scans: list[str] = []
-        self._faults: list[tuple[str, str]] = []
-        self._first: dict[int, str] = {}
-        self._groups: dict[int, list[str]] = {}
+        # The name and the fault of each unreadable file.
+        self.faults: list[tuple[str, str]] = []
         # For each sum of traits, how many images have it, and the first of them.
         self._traits: Counter[int] = Counter()
         self._examples: dict[int, str] = {}
@@ -75,11 +65,8 @@ class Findings:
     def add(self, name: str, image: Converted) -> None:
         self.count += 1
         if image.fault is not None:
-            self._faults.append((name, image.fault))
+            self.faults.append((name, image.fault))
             return
-        if image.content in self._first:
-            self._groups.setdefault(image.content, [self._first[image.content]]).append(name)
-        self._first.setdefault(image.content, name)
         self._traits[image.traits] += 1
         self._examples.setdefault(image.traits, name)
         if image.traits & Trait.FLAT.value:
@@ -87,7 +74,7 @@ class Findings:
         if image.scale is not None:
             self._scales[image.scale] += 1
 
-    def check(self, min_readable: float, allow_flat: bool = False) -> None:
+    def check(self, min_readable: float, allow_flat: bool, first_frame: bool) -> None:
         """Refuse a set on which a budget would be wasted."""
         if self._readable < min_readable * self.count:
             fix = "Repair or remove them" + (", or lower --min-readable." if self._readable else ".")
@@ -98,61 +85,37 @@ class Findings:
             raise ShardError(f"{self._flat()} If they are meant to look so, give --allow-flat.")
         if len(self._scales) > 1 and 2 * (self._scales.total() - max(self._scales.values())) >= self._readable:
             raise ShardError(self._unlike_scales())
-
-    def summary(self, manifest: Manifest, notes: list[str]) -> dict[str, Any]:
-        """The fields of a `PackReport` that follow from the images."""
-        return {
-            "unreadable": [name for name, _ in self._faults],
-            "unreadable_by_cause": self._by_cause(),
-            "duplicates": list(self._groups.values()),
-            "most_copies": manifest.most_copies or 0,
-            "notes": [*notes, *self._notes(manifest)],
-        }
-
-    def _notes(self, manifest: Manifest) -> Iterator[str]:
-        if self._faults:
-            yield f"{self._unreadable()} They add nothing to a release."
-        if self.no_scans:
-            yield (
-                "DICOM objects that are no scans, such as segmentations, doses and reports, are skipped: "
-                f"{len(self.no_scans):,}, such as {self.no_scans[0]!r}."
+        if self._count(Trait.FRAMES) and not first_frame:
+            raise ShardError(
+                f"There are several frames or pages in {self._some(Trait.FRAMES)}, and only one would be read. Save "
+                "those that you want as PNG, --exclude the files, or say that the first will do: --keep first-frame."
             )
+
+    def notes(self, grey: bool) -> list[str]:
+        notes = []
+        if self.faults:
+            notes.append(f"{self._unreadable()} They add nothing to a release.")
         if self._count(Trait.FLAT | Trait.BADLY_SCALED):
-            yield self._flat()
+            notes.append(self._flat())
         if len(self._scales) > 1:
-            yield self._unlike_scales()
-        if self._count(Trait.FRAMES):
-            yield f"Only the first frame or page is read of {self._some(Trait.FRAMES)}."
-        if 0 < self._count(Trait.SCOUT) < self._readable:
-            yield f"Scout views (localizers) are {self._some(Trait.SCOUT)}. --exclude leaves files out."
-        if _MASK_SHARES[0] * self._readable < self._count(Trait.MASK_LIKE) < _MASK_SHARES[1] * self._readable:
-            yield f"Only a few levels, as in a mask, are in {self._some(Trait.MASK_LIKE)}. --exclude leaves files out."
-        if self._count(Trait.CROPPED):
-            yield (
-                f"The central square, which is all that is read, holds less than half of {self._some(Trait.CROPPED)}. "
-                "`pack --fit pad` keeps the whole picture."
-            )
-        if not manifest.grey and self._count(Trait.COLOUR) < _COLOUR_SHARE * self._readable:
-            yield "The images are grey. With --grey they are read as one channel, and synthetic ones stay grey."
-        if (copies := manifest.most_copies or 0) > 1:
-            fix = "Copies should have one person." if manifest.persons else "--copies-as-one packs each picture once."
-            yield f"One picture occurs {copies} times, so per image it is protected only as a group of {copies}. {fix}"
-        if len(manifest.classes) == 1 and not manifest.classes_declared and self.count > _TRIAL_IMAGES:
-            yield f"All images have the one class {manifest.classes[0]!r}. If that is meant, --unlabelled says so."
+            notes.append(self._unlike_scales())
+        if not grey and self._count(Trait.COLOUR) < _COLOUR_SHARE * self._readable:
+            notes.append("The images are grey. With --grey they are read as one channel, and synthetic ones stay grey.")
+        return notes
 
     @property
     def _readable(self) -> int:
-        return self.count - len(self._faults)
+        return self.count - len(self.faults)
 
-    def _by_cause(self) -> dict[str, list[str]]:
+    def by_cause(self) -> dict[str, list[str]]:
         causes: dict[str, list[str]] = {}
-        for name, cause in self._faults:
+        for name, cause in self.faults:
             causes.setdefault(cause, []).append(name)
         return causes
 
     def _unreadable(self) -> str:
-        causes = "; ".join(f"{len(names):,} {why}, such as {names[0]!r}" for why, names in self._by_cause().items())
-        return f"{len(self._faults):,} of the {self.count:,} images cannot be read: {causes}."
+        causes = "; ".join(f"{len(names):,} {why}, such as {names[0]!r}" for why, names in self.by_cause().items())
+        return f"{len(self.faults):,} of the {self.count:,} images cannot be read: {causes}."
 
     def _flat(self) -> str:
         start = f"In 8 bits there is next to nothing visible of {self._some(Trait.FLAT | Trait.BADLY_SCALED)}."

@@ -30,8 +30,6 @@ class Entry(msgspec.Struct, array_like=True):
     """One row of a chunk. The image is without its bytes, which lie at `offset` in the chunk's file."""
 
     image: Converted
-    # A hash of the source's bytes, where a row has no other id.
-    digest: str
     offset: int
     size: int
     checksum: int
@@ -56,12 +54,12 @@ class Spool:
     def chunks_done(self) -> set[int]:
         return {int(path.stem) for path in self.folder.glob("[0-9]*.entries")}
 
-    def add_chunk(self, chunk: int, images: Iterable[tuple[Converted, str]]) -> None:
+    def add_chunk(self, chunk: int, images: Iterable[Converted]) -> None:
         entries = []
         with (self.folder / f"{chunk}.bytes").open("wb") as file:
-            for image, digest in images:
+            for image in images:
                 data = image.data
-                entries.append(Entry(replace(image, data=b""), digest, file.tell(), len(data), zlib.crc32(data)))
+                entries.append(Entry(replace(image, data=b""), file.tell(), len(data), zlib.crc32(data)))
                 file.write(data)
             file.flush()
             os.fsync(file.fileno())

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from .errors import ShardError
+from .limits import refuse_special_file
 
 ATTEMPTS = 6
 FIRST_WAIT_SECONDS = 0.25
@@ -37,6 +38,8 @@ class Store:
         """Run `action(filesystem, path)` on one file. On a remote store, any failure starts it again from nothing."""
         import tenacity
 
+        if self.is_local:
+            refuse_special_file(self.url(name))
         filesystem, root = self._filesystem()
         attempts = tenacity.Retrying(
             stop=tenacity.stop_after_attempt(1 if self.is_local else ATTEMPTS),

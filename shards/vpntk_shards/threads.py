@@ -13,7 +13,8 @@ from tqdm import tqdm
 _T = TypeVar("_T")
 _R = TypeVar("_R")
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-_THREADS = min(max(_CORES // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1), 8)
+_RANKS_HERE = int(os.environ.get("LOCAL_WORLD_SIZE") or 1) or 1
+_THREADS = min(max(_CORES // _RANKS_HERE, 1), 8)
 # A small job ends before any thread is started.
 _DONE_ALONE = 16
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from .errors import ShardError
 from .files import list_folder, read_image_file
 from .images import Converted, Reading, convert
+from .limits import refuse_special_file
 from .threads import in_threads
 
 
@@ -16,6 +17,7 @@ class ImageFiles:
         path = Path(location).expanduser()
         if not path.exists():
             raise ShardError(f"{location} does not exist. Give an image, or a folder of images.")
+        refuse_special_file(path)
         self._root = path if path.is_dir() else path.parent
         self._reading = reading or Reading()
         #: Relative to the folder, and sorted.

@@ -7,6 +7,7 @@ So the structure is checked here, once, and the blocks' checksums hold it fixed 
 import hashlib
 import io
 import lzma
+import math
 import re
 import tarfile
 import zlib
@@ -23,11 +24,12 @@ from braceexpand import braceexpand
 from .classes import class_indices, excerpt
 from .errors import ShardError
 from .files import IMAGE_EXTENSIONS, has_image_extension
-from .limits import BLOCK_BYTES, BLOCK_SAMPLES, MAX_BLOCK_BYTES, MAX_TARS, check_file_size
+from .limits import BLOCK_BYTES, BLOCK_SAMPLES, MAX_BLOCK_BYTES, MAX_TAR_HEADER_BYTES, MAX_TARS, check_file_size
 from .manifest import Block, Shard
 from .names import composed, number_text, tidied
+from .persons import is_person_column
 from .store import Store
-from .tars import Sample, parse_own_block
+from .tars import Sample
 
 COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 UNPACK = "unpack the tars, and give that folder to `vpntk pack`"
@@ -37,6 +39,14 @@ Files = Mapping[str, bytes]
 _T = TypeVar("_T")
 _NOT_DATA = re.compile(r"^__[^/]*__(/|$)|(^|/)\.[^/]*$")
 _LONGEST_INDEX = 19
+_RANGE = re.compile(r"\{(-?\d{1,99})\.\.(-?\d{1,99})")
+_EXTENDED_HEADERS = (
+    tarfile.XHDTYPE,
+    tarfile.XGLTYPE,
+    tarfile.SOLARIS_XHDTYPE,
+    tarfile.GNUTYPE_LONGNAME,
+    tarfile.GNUTYPE_LONGLINK,
+)
 # Headers and checksums take two passes over each block. With this cache, a remote tar is fetched about once.
 _CACHE = {"block_size": BLOCK_BYTES // 4, "cache_type": "blockcache", "cache_options": {"maxblocks": 8}}
 
@@ -54,13 +64,26 @@ def named_tars(location: str | Path) -> tuple[str, list[str]] | None:
     folder = (folder or slash) or "."
     if "{" in folder and not Path(folder).expanduser().is_dir():
         raise ShardError(f"{location} has braces in a folder's name. Link the tars into one folder, and give that.")
+    too_many = ShardError(f"{pattern} names more than {MAX_TARS:,} tars, which is the limit. Check its range.")
+    # A range is expanded whole, however few of its names are taken.
+    if math.prod(abs(int(last) - int(first)) + 1 for first, last in _RANGE.findall(pattern)) > MAX_TARS:
+        raise too_many
     try:
         names = [pattern] if path.is_file() else list(islice(braceexpand(pattern), MAX_TARS + 1))
     except ValueError as error:
         raise ShardError(f"The braces in {pattern} do not pair up. Write it like set-{{000..099}}.tar.") from error
     if len(names) > MAX_TARS:
-        raise ShardError(f"{pattern} names more than {MAX_TARS:,} tars, which is the limit. Check its range.")
+        raise too_many
     return folder, list(dict.fromkeys(names))
+
+
+class BoundedHeader(tarfile.TarInfo):
+    """`tarfile` would read an extended header whole, whatever its size. This is its hook for subclasses."""
+
+    def _proc_member(self, tar: tarfile.TarFile) -> tarfile.TarInfo:
+        if self.type in _EXTENDED_HEADERS:
+            check_file_size(f"A header in {tar.name or 'the tar'}", self.size, MAX_TAR_HEADER_BYTES)
+        return super()._proc_member(tar)  # type: ignore[misc]
 
 
 class Labels:
@@ -135,8 +158,7 @@ def image_of(key: str, files: Files, where: str) -> bytes | None:
 
 
 def parse_block(data: bytes, labels: Labels, where: str) -> list[Sample]:
-    own = None if labels.column else parse_own_block(data, len(labels.classes))
-    return [sample for sample, _ in _samples(data, labels, where)] if own is None else own
+    return [sample for sample, _ in _samples(data, labels, where)]
 
 
 def scan_tar(
@@ -184,7 +206,7 @@ def repeated_key(key: str, where: str) -> ShardError:
 
 
 def check_copies(homes: dict[object, str], name: str, marks: Mapping[str, object], where: str) -> None:
-    """Keys may start again in each tar. But one key with one picture in two tars is a sample that was copied."""
+    """In a hand-made set, keys may start again in each tar. But one key with one picture in two is a copy."""
     for key, mark in marks.items():
         if (home := homes.setdefault((key, mark), name)) != name:
             raise ShardError(
@@ -199,7 +221,8 @@ def _text(label: str) -> str:
 
 def _is_sample_member(name: str) -> bool:
     """Captions, other metadata and hidden files are passed over."""
-    return (has_image_extension(name) or name.lower().endswith((".cls", ".json"))) and not _NOT_DATA.search(name)
+    is_data = has_image_extension(name) or name.lower().endswith((".cls", ".json"))
+    return (is_data or is_person_column(name.partition(".")[2].removesuffix(".txt"))) and not _NOT_DATA.search(name)
 
 
 def _samples(data: bytes, labels: Labels, where: str) -> Iterator[tuple[Sample, Files]]:
@@ -247,7 +270,7 @@ def _block_ends(file: IO[bytes], size: int, where: str) -> Iterator[int]:
     start = 0
     count = 0
     last_key = None
-    with tarfile.open(fileobj=file, mode="r:") as tar:
+    with tarfile.open(fileobj=file, mode="r:", tarinfo=BoundedHeader) as tar:
         for key, _, member in members(tar, where):
             if key != last_key:
                 if count == BLOCK_SAMPLES or member.offset - start >= BLOCK_BYTES:

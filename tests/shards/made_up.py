@@ -6,7 +6,7 @@ import tarfile
 import numpy as np
 from PIL import Image
 
-from vpntk_shards import decode_square, open_shards
+from vpntk_shards import decode_square, open_shards, shard_hashes
 
 ATTRIBUTES = ["Black_Hair", "Blond_Hair", "Brown_Hair", "Male", "Wearing_Hat"]
 # Hair: 3 black, 1 blond, 2 brown, one with no colour and one with two. Gender: 5 female, 3 male.
@@ -89,3 +89,7 @@ def contents(location):
     """The class name of each packed image, by its bytes."""
     classes = open_shards(location).manifest.classes
     return {sample.data: classes[sample.label] for sample in read_all(location)}
+
+
+def pictures(location):
+    return set(shard_hashes(open_shards(location)).content.tolist())

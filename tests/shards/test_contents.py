@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import vpntk_shards as s
-from shards.made_up import contents, encoded, lay_out, members, pixels, png, tar
+from shards.made_up import contents, encoded, lay_out, members, pictures, pixels, png, tar
 
 V1 = Path(__file__).parents[1] / "stored" / "v1" / "shards"
 
@@ -27,14 +27,14 @@ def test_a_picture_has_one_hash_in_any_format_and_any_kind_of_shards(tmp_path):
     hashes = s.file_hashes([*s.image_files(other), tmp_path / "absent.png"])
     for shards in (ours, s.open_shards(tmp_path / "indexed"), s.open_shards(tars)):
         assert s.shard_hashes(shards).holds(hashes).tolist() == [True, False, False]
-        assert s.sketch(shards) == s.sketch(ours) and len(s.sketch(shards)) == 3
+        assert pictures(shards.location) == pictures(ours.location)
 
 
 def test_version_1_shards_are_hashed_and_keep_their_fingerprint(tmp_path):
     old = s.open_shards(V1)
     assert old.manifest.fingerprint == "6de537bf6f60d6444b4156e24915eef82eb85936dfc1c53b7465e360f8a7fbb4"
     again = packed(tmp_path, "again", {f"a/{n}.png": data for n, data in enumerate(contents(V1))})
-    assert s.sketch(old) == s.sketch(again) and s.has_readable_image(old) and not old.manifest.grey
+    assert pictures(V1) == pictures(again.location) and (old.manifest.grey, old.manifest.fit) == (False, "crop")
     found = s.overlap(again, old)
     assert found.by_content.all() and found.by_person is None
 

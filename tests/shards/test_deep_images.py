@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import tifffile
 
-from shards.made_up import encoded, lay_out, pixels, read_all, shown
-from vpntk_shards import Reading, ShardError, decode_square, open_shards, pack, read_images, sketch
+from shards.made_up import encoded, lay_out, pictures, pixels, read_all, shown
+from vpntk_shards import Reading, ShardError, decode_square, open_shards, pack, read_images
 
 PLAIN = pixels(0, 16, 16)
 GREY = PLAIN[..., 0]
@@ -121,4 +121,4 @@ def test_unlabelled_files_are_read_as_the_packed_ones_were(tmp_path):
     reading = Reading.from_json(shards.manifest.reading.as_json())
     assert list(read_images(source, reading)) == [("a/0.tif", shards.read(0)[0].data), ("a/1.tif", None)]
     assert list(read_images(source / "a/0.tif", reading)) == [("0.tif", shards.read(0)[0].data)]
-    assert sketch(shards) == sketch(open_shards(tmp_path / "other"))
+    assert pictures(shards.location) == pictures(tmp_path / "other")

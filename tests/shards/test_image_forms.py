@@ -2,10 +2,8 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
-from shards.made_up import encoded, lay_out, pixels, png, read_all, shown
-from vpntk_shards import Reading, decode_square, open_shards, pack, sketch
-from vpntk_shards.images import content_hash
-from vpntk_shards.images.ordinary import bare_png
+from shards.made_up import encoded, lay_out, pictures, pixels, png, read_all, shown
+from vpntk_shards import Reading, decode_square, open_shards, pack
 
 COLOUR = pixels(0, 16, 24)
 GREY = COLOUR[..., 0]
@@ -123,7 +121,7 @@ def test_grey_is_suggested_and_recorded(tmp_path):
     assert pack(source, tmp_path / "grey", grey=True).notes == []
     assert open_shards(tmp_path / "grey").manifest.reading == Reading(grey=True)
     assert all((seen == seen[..., :1]).all() for seen in shown(tmp_path / "grey"))
-    assert sketch(open_shards(tmp_path / "grey")) == sketch(open_shards(tmp_path / "mixed"))
+    assert pictures(tmp_path / "grey") == pictures(tmp_path / "mixed")
 
 
 def test_the_contact_sheet_shows_each_class_as_it_is_cropped(tmp_path):
@@ -142,13 +140,3 @@ def test_threads_give_the_same_shards(tmp_path, monkeypatch):
         monkeypatch.setattr("vpntk_shards.threads._THREADS", count)
         pack(source, tmp_path / str(count))
     assert open_shards(tmp_path / "1").manifest == open_shards(tmp_path / "4").manifest
-
-
-@pytest.mark.parametrize("shape", [(8, 8, 3), (8, 8), (9, 30, 3), (300, 300, 3)])
-def test_a_bare_png_reads_as_one_with_metadata_does(shape):
-    values = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
-    bare, tagged = encoded(values), encoded(values, dpi=(72, 72))
-    assert bare_png(bare) is not None and bare_png(tagged) is None and content_hash(bare) == content_hash(tagged)
-    assert np.array_equal(decode_square(bare, 8), decode_square(tagged, 8))
-    for damaged in (bare[:20], bare[: len(bare) // 2], bare[:45] + bytes(8) + bare[53:]):
-        assert decode_square(damaged, 8) is None

@@ -1,12 +1,12 @@
 """`pack` and `index`, with their private reports as JSON."""
 
 import logging
-import os
 from dataclasses import asdict
 
 import vpntk_shards
 from vpntk_dist.commands import command
 from vpntk_dist.commands.pack_settings import IndexSettings, PackResult, PackSettings
+from vpntk_dist.common.launcher import world_size
 
 logger = logging.getLogger("vpntk")
 LABEL = "PRIVATE: exact counts and file names. The shards are as private as the images."
@@ -30,7 +30,7 @@ def index(settings: IndexSettings) -> PackResult:
 
 def _team() -> vpntk_shards.Team:
     """One process by itself needs no torch, which takes longer to load than a small set to pack."""
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+    if world_size() == 1:
         return vpntk_shards.ALONE
     from vpntk_dist.common.ranks import Ranks
 

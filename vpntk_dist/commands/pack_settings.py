@@ -22,6 +22,26 @@ class ImageOptions(Ledgered):
     person_ids: str | None = option(
         "", "whether ids such as 007 and 7 are two persons (exact) or one", default=None, choices=("exact", "loose")
     )
+    person_pattern: str | None = option("REGEX", "its first group finds each image's person in its path", default=None)
+    no_persons: bool = option("", "read no persons, even where the source plainly names them", default=False)
+    id_scope: str | None = option(
+        "NAME", "whose ids these are: the same id under another NAME, or none, is another person", default=None
+    )
+    exclude: Sequence[str] | None = option(
+        "PATTERN", "leave out these files or folders, such as '*_mask.png'", default=None, repeated=True
+    )
+    keep: Sequence[str] | None = option(
+        "KIND,…",
+        "take what is otherwise dropped or refused: copies, masks, versions, scouts, first-frame",
+        default=None,
+    )
+    copies_as_one: bool = option("", "leave out a picture whose copies disagree, and do not refuse it", default=False)
+    fit: str = option(
+        "",
+        "keep each image's central square, or pad it with black; auto crops a fifth at most",
+        default="auto",
+        choices=("auto", "crop", "pad"),
+    )
 
 
 class PackOptions(ImageOptions):
@@ -31,12 +51,14 @@ class PackOptions(ImageOptions):
     negative: Sequence[str] | None = option(
         "0,-1,blank", "the cells that mean no under --task; the others of these leave an image out", default=None
     )
+    separator: str | None = option("TEXT", "what stands between the findings in a cell, under --task", default=None)
     by: Sequence[str] | None = option(
         "COLUMN",
         "divide the classes by a further column: site, site=A,B with its values, or age:40,65 with bins",
         default=None,
         repeated=True,
     )
+    drop_unknown: bool = option("", "leave out images with an empty cell in a column of --by", default=False)
     unlabelled: bool = option("", "read no labels: the images are one class, or those of --by", default=False)
     split: str | None = option("train|valid|test|all", "where the source has splits (default train)", default=None)
     labels: str | Path | None = option(
@@ -44,32 +66,23 @@ class PackOptions(ImageOptions):
     )
     classes: Sequence[str] | None = option("A,B,…", "declare the class names, in index order", default=None)
     persons: str | Path | None = option("FILE", "a table of files and persons", default=None)
-    file_column: str | None = option("NAME", "the column of file names or ids (default file)", default=None)
+    file_column: str | None = option("NAME", "the column of files, or of their folders (default file)", default=None)
     label_column: str | None = option(
         "NAME|A,B,…", "the column of labels (default label), or one column of flags for each class", default=None
     )
-    person_column: str | None = option("NAME", "the column of persons (default person)", default=None)
+    person_column: str | None = option("NAME", "the column of persons (default: one like patient_id)", default=None)
     split_column: str | None = option("NAME", "the column of splits (default split)", default=None)
     path_prefix: str | None = option(
         "PATH", "what a table's paths have before the source's own; '*' goes by the names alone", default=None
     )
-    exclude: Sequence[str] | None = option(
-        "PATTERN", "leave out these files or folders, such as '*_mask.png'", default=None, repeated=True
-    )
-    person_pattern: str | None = option("REGEX", "its first group finds each image's person in its path", default=None)
-    no_persons: bool = option("", "take no persons from a column or from DICOM's PatientID", default=False)
     range: Sequence[float] | None = option(
         "LOW,HIGH", "the public values that become black and white, such as --range=-1000,1000", default=None
     )
     bands: Sequence[int] | None = option(
         "R,G,B", "the bands of a multispectral file, counted from 1; or one, for grey", default=None
     )
-    fit: str = option(
-        "", "keep each image's central square, or pad all of it with black", default="crop", choices=("crop", "pad")
-    )
     shard_size: int = option("IMAGES", "images in each tar", default=4096)
     test_fraction: float | None = option("F", "the share of images, or of persons, set aside for testing", default=None)
-    copies_as_one: bool = option("", "pack each picture once, so that its copies are one unit", default=False)
 
 
 class PackSettings(PackOptions, Command):
@@ -80,6 +93,7 @@ class PackSettings(PackOptions, Command):
     source: str | Path = option("SOURCE", SOURCE, kw_only=False, form="argument")
     out: str | Path = option("SHARDS", NEW_FOLDER, kw_only=False)
     test_out: str | Path | None = option("SHARDS", "where --test-fraction goes", default=None)
+    without: str | Path | None = option("SHARDS", "leave out every picture that these shards hold", default=None)
     size: int = option("PX", "the side at which the contact sheet shows the images", default=64, low=1, free=True)
 
 
@@ -116,7 +130,9 @@ class IndexSettings(ImageOptions, Command):
     )
     out: str | Path = option("SHARDS", NEW_FOLDER, kw_only=False)
     classes: Sequence[str] = option("A,B,…", "the class names, in index order")
-    split: str | None = option("train|valid|test", "where the tars' names give splits (default train)", default=None)
+    split: str | None = option(
+        "train|valid|test|all", "where the tars' names give splits (default train)", default=None
+    )
     label_column: str | None = option(
         "NAME", "the field of KEY.json that holds the label (default: KEY.cls, or else label)", default=None
     )

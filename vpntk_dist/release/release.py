@@ -27,7 +27,11 @@ _SITE = "site"
 _TINY = 1e-30
 PREPROCESSING = "upright by EXIF, {square}, RGB in [0, 1], bilinear to size (antialiased when reducing)"
 #: By `pack --fit`.
-SQUARES = {"crop": "central square", "pad": "centred in a black square"}
+SQUARES = {
+    "crop": "central square",
+    "pad": "centred in a black square",
+    "auto": "central square if that drops at most a fifth, else centred in a black square",
+}
 
 
 @dataclass(frozen=True)

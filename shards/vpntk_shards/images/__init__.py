@@ -4,7 +4,7 @@ Each format's reader gives a `Picture`: the values as the file stores them, and 
 `levels.py` turns those into 8 bits, by the file's own word or by the user's public `Reading`, never by other images.
 """
 
-from .convert import Converted, Trait, content_hash, convert, decode_square, encode_png
+from .convert import Converted, Trait, content_hash, convert, decode_square, decode_whole, encode_png
 from .levels import Reading
 
-__all__ = ["Converted", "Reading", "Trait", "content_hash", "convert", "decode_square", "encode_png"]
+__all__ = ["Converted", "Reading", "Trait", "content_hash", "convert", "decode_square", "decode_whole", "encode_png"]

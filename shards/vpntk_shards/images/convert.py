@@ -2,19 +2,18 @@
 
 import io
 import math
-from contextlib import suppress
 from dataclasses import dataclass
 from enum import IntFlag, auto
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from ..errors import ShardError
 from ..files import is_dicom
 from ..hashes import UNREADABLE, hash_pixels
 from ..limits import check_file_size
 from . import ordinary, tiff
-from .levels import Reading, as_image, padded, to_pixels, with_square_pixels
+from .levels import Reading, as_image, is_padded, squared, to_pixels, with_square_pixels
 from .picture import DAMAGED, Picture, UnreadableError
 
 # A picture is judged by a grid of about this many pixels a side, without the darkest and the brightest hundredth.
@@ -30,21 +29,23 @@ _LEAST_SCANNED = 0.25
 _LEAST_WHITE_PADDING = 240
 # A window or a range that turns more than this share of a picture white has burnt it out.
 _MOST_WHITE = 0.9
-# A mask has at most this many levels.
+# A mask has at most this many levels, of which one is black.
 _MASK_LEVELS = 4
 # Floats without a range should lie in 0 to 1. Neither their distance from it nor their share may pass this.
 _OVERSHOOT = 0.05
+MINIATURE_SIDE = 8
+_AS_STORED = Reading()
 
 
 class Trait(IntFlag):
-    """What is worth a word in the report. None of it changes how any image is read."""
+    """What is seen in one image, by itself."""
 
     COLOUR = auto()
     FRAMES = auto()
     SCOUT = auto()
     MASK_LIKE = auto()
-    # The central square holds less than half of it.
-    CROPPED = auto()
+    # All its pixels are the same.
+    BLANK = auto()
     FLAT = auto()
     # It is flat or burnt out, and a window or a range made it so.
     BADLY_SCALED = auto()
@@ -67,6 +68,8 @@ class Converted:
     # The slope and intercept of a DICOM file that is shown by its stored values, for want of a window or a range.
     scale: tuple[float, float] | None = None
     patient: str = ""
+    # Its grey levels at a side of `MINIATURE_SIDE`.
+    miniature: bytes = b""
 
 
 def read_picture(name: str, data: bytes, reading: Reading) -> Picture:
@@ -99,12 +102,10 @@ def convert(name: str, data: bytes, reading: Reading) -> Converted:
         return Converted(fault=str(error))
     pixels = to_pixels(name, picture, reading)
     by_type = reading.range is None and picture.window is None
-    traits, level = _look_at(pixels, picture, by_type)
+    traits, level, miniature = _look_at(pixels, picture, by_type)
     pixels = with_square_pixels(name, pixels, picture.pixel_width)
     if reading.fit == "pad":
-        pixels = padded(pixels)
-    if 2 * min(pixels.shape[:2]) < max(pixels.shape[:2]):
-        traits |= Trait.CROPPED
+        pixels = squared(pixels, reading.fit)
     is_unchanged = pixels is picture.values
     extension, data = picture.original if is_unchanged and picture.original else ("png", encode_png(pixels, effort=2))
     check_file_size(f"{name}, as a PNG,", len(data))
@@ -118,13 +119,14 @@ def convert(name: str, data: bytes, reading: Reading) -> Converted:
         level=level,
         scale=picture.scale if by_type else None,
         patient=picture.patient,
+        miniature=miniature,
     )
 
 
 def content_hash(data: bytes) -> int:
     """64 bits that are equal for files with the same picture, or 0 for an unreadable one. Never raises."""
     try:
-        return _hash(read_picture("", data, Reading()))
+        return _hash(read_picture("", data, _AS_STORED))
     except (ShardError, UnreadableError):
         return UNREADABLE
 
@@ -136,41 +138,33 @@ def encode_png(pixels: np.ndarray, effort: int = -1) -> bytes:
     return buffer.getvalue()
 
 
-def decode_square(data: bytes, size: int) -> np.ndarray | None:
-    """The upright central square of an image, as RGB uint8 `[s, s, 3]` with `s = min(shorter side, size)`.
+def decode_square(data: bytes, size: int, fit: str = "auto") -> np.ndarray | None:
+    """An image as an upright square, RGB uint8 `[s, s, 3]` with `s <= size`. `fit` is that of its manifest or release.
 
     A larger square is reduced with an antialiased bilinear filter, and a smaller one is left as it is.
     Returns None for anything that cannot be decoded or is past the pixel limit. Never raises.
     """
-    try:
-        values = ordinary.bare_png(data)
-        if values is not None and values.shape[0] == values.shape[1] <= size:
-            return values if values.shape[2] == 3 else values.repeat(3, axis=2)
-        image = _decoded(data) if values is None else as_image(values)
-        side = min(image.size)
-        if image.width != image.height:
-            left = (image.width - side) // 2
-            top = (image.height - side) // 2
-            image = image.crop((left, top, left + side, top + side))
-        if image.mode not in ("L", "RGB"):
-            image = image.convert("RGB")
-        if side > size:
-            image = image.resize((size, size), Image.Resampling.BILINEAR)
-        return np.array(image if image.mode == "RGB" else image.convert("RGB"))
-    except Exception:  # Parsers raise many types on damaged files.
+    if (pixels := _decoded(data)) is None:
         return None
+    pixels = squared(pixels, fit)
+    if len(pixels) > size:
+        pixels = np.atleast_3d(as_image(pixels).resize((size, size), Image.Resampling.BILINEAR))
+    return pixels.copy() if pixels.shape[2] == 3 else pixels.repeat(3, axis=2)
 
 
-def _decoded(data: bytes) -> Image.Image:
-    """All else that `pack` writes takes the short way, without a copy through NumPy."""
-    if data.startswith((b"\xff\xd8", b"\x89PNG")):
-        with suppress(OSError, UnreadableError):
-            image = ordinary.open_image("", data)
-            if ordinary.is_opaque_8_bit(image, data):
-                ImageOps.exif_transpose(image, in_place=True)
-                return image
-    picture = read_picture("", data, Reading())
-    return as_image(with_square_pixels("", to_pixels("", picture, Reading()), picture.pixel_width))
+def decode_whole(data: bytes, fit: str = "crop") -> Image.Image | None:
+    """An upright image in RGB, padded where `fit` pads it and never cropped. None where `decode_square` gives that."""
+    if (pixels := _decoded(data)) is None:
+        return None
+    return as_image(squared(pixels, fit) if is_padded(pixels, fit) else pixels).convert("RGB")
+
+
+def _decoded(data: bytes) -> np.ndarray | None:
+    try:
+        picture = read_picture("", data, _AS_STORED)
+        return with_square_pixels("", to_pixels("", picture, _AS_STORED), picture.pixel_width)
+    except (ShardError, UnreadableError):
+        return None
 
 
 def _hash(picture: Picture) -> int:
@@ -178,8 +172,8 @@ def _hash(picture: Picture) -> int:
     return hash_pixels(picture.values[..., : picture.alpha] if is_opaque else picture.values)
 
 
-def _look_at(pixels: np.ndarray, picture: Picture, by_type: bool) -> tuple[Trait, int]:
-    """The traits of the 8-bit pixels, and their median. `by_type` says that no window or range applied."""
+def _look_at(pixels: np.ndarray, picture: Picture, by_type: bool) -> tuple[Trait, int, bytes]:
+    """The traits, the median and the miniature of the pixels. `by_type` says that no window or range applied."""
     grid = tuple(slice(None, None, 1 + side // (_GRID + 1)) for side in pixels.shape[:2])
     some = np.ascontiguousarray(pixels[grid])
     is_deep = picture.full != (0, 255)
@@ -190,15 +184,19 @@ def _look_at(pixels: np.ndarray, picture: Picture, by_type: bool) -> tuple[Trait
     # The grid may miss a fine pattern, so all pixels have the last word.
     is_flat = is_judged and _is_flat(levels) and _is_flat(_sorted_levels(pixels, may_be_padded))
     is_burnt_out = _overshoots(picture.values[grid]) if by_type else _is_burnt_out(some, picture.values[grid])
+    has_few_levels = np.count_nonzero(levels[1:] != levels[:-1]) < _MASK_LEVELS
     found = {
         Trait.COLOUR: np.abs(some - some[..., :1].astype(np.int16)).sum() >= some.size,
         Trait.FRAMES: picture.frames > 1,
         Trait.SCOUT: picture.is_scout,
-        Trait.MASK_LIKE: not is_flat and np.count_nonzero(levels[1:] != levels[:-1]) < _MASK_LEVELS,
+        Trait.MASK_LIKE: has_few_levels and levels[0] == 0 < levels[-1],
+        Trait.BLANK: has_few_levels and (pixels == pixels[0, 0]).all(),
         Trait.FLAT: is_flat,
         Trait.BADLY_SCALED: (is_flat and is_scaled) or is_burnt_out,
     }
-    return Trait(sum(trait.value for trait, is_there in found.items() if is_there)), int(levels[len(levels) // 2])
+    traits = Trait(sum(trait.value for trait, is_there in found.items() if is_there))
+    miniature = as_image(some).convert("L").resize((MINIATURE_SIDE, MINIATURE_SIDE), Image.Resampling.BOX)
+    return traits, int(levels[len(levels) // 2]), miniature.tobytes()
 
 
 def _sorted_levels(pixels: np.ndarray, may_be_padded: bool) -> np.ndarray:

@@ -15,7 +15,8 @@ from .picture import Picture, Range
 
 # Behind transparent pixels. Neither black nor white drawings vanish on it.
 BACKGROUND = 128
-FITS = ("crop", "pad")
+# For each `fit`: a picture is cropped if its central square holds this share of it, and is otherwise padded.
+_LEAST_KEPT = {"auto": 0.8, "crop": 0, "pad": 1}
 # No release is made at a larger size, so a picture is reduced to this before it is padded.
 _LARGEST_PADDED = 1024
 # Pixels whose sides differ by less are taken for square.
@@ -31,12 +32,12 @@ class Reading:
     # The bands that become red, green and blue, or one that becomes grey. They count from 1.
     bands: tuple[int, ...] | None = None
     grey: bool = False
-    # How a picture becomes a square: its centre is cut out, or black is added around it.
-    fit: str = "crop"
+    # How a picture becomes a square: its centre is cut out, black is added around it, or its own shape decides.
+    fit: str = "auto"
 
     def __post_init__(self) -> None:
-        if self.fit not in FITS:
-            raise ShardError(f"--fit takes crop or pad, not {self.fit!r}.")
+        if self.fit not in _LEAST_KEPT:
+            raise ShardError(f"--fit takes auto, crop or pad, not {self.fit!r}.")
         if self.range is not None:
             object.__setattr__(self, "range", tuple(map(float, self.range)))
             if len(self.range) != 2 or not -math.inf < self.range[0] < self.range[1] < math.inf:
@@ -47,7 +48,7 @@ class Reading:
                 raise ShardError("--bands takes one band or three, counted from 1, such as --bands 4,3,2.")
 
     def as_json(self) -> dict[str, Any]:
-        """`fit` is absent for `crop`, since an unfinished release is found again by this very object."""
+        """As a release stores it. `fit` is absent for `crop`, since an unfinished one is found by this very object."""
         levels = {"range": self.range and list(self.range), "bands": self.bands and list(self.bands), "grey": self.grey}
         return levels if self.fit == "crop" else levels | {"fit": self.fit}
 
@@ -81,10 +82,18 @@ def with_square_pixels(name: str, pixels: np.ndarray, pixel_width: float) -> np.
     return _as_pixels(as_image(pixels).resize((width, height), Image.Resampling.BILINEAR))
 
 
-def padded(pixels: np.ndarray) -> np.ndarray:
-    """The picture in the middle of a black square."""
-    if pixels.shape[0] == pixels.shape[1]:
-        return pixels
+def is_padded(pixels: np.ndarray, fit: str) -> bool:
+    return min(pixels.shape[:2]) / max(pixels.shape[:2]) < _LEAST_KEPT[fit]
+
+
+def squared(pixels: np.ndarray, fit: str) -> np.ndarray:
+    """The central square of a picture, or all of it in the middle of a black one."""
+    height, width = pixels.shape[:2]
+    side = min(height, width)
+    if not is_padded(pixels, fit):
+        top = (height - side) // 2
+        left = (width - side) // 2
+        return pixels if height == width else pixels[top : top + side, left : left + side]
     image = as_image(pixels)
     image.thumbnail((_LARGEST_PADDED, _LARGEST_PADDED), Image.Resampling.BILINEAR, reducing_gap=None)
     side = max(image.size)

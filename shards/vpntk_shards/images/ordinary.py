@@ -2,7 +2,6 @@
 
 import hashlib
 import io
-import struct
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
@@ -14,18 +13,12 @@ from .picture import DAMAGED, Picture, UnreadableError, full_range, upright
 # Only these parsers see the input. Some of Pillow's others, such as EPS, start external programs.
 _FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
 _STORED_AS_IS = {"JPEG": "jpg", "MPO": "jpg", "PNG": "png"}
+_START_OF_SCAN = b"\xff\xda"
 _END_OF_JPEG = b"\xff\xd9"
 # Where a header gives the bits of each value: in a PNG, and from the start of a JPEG 2000 code stream.
 _PNG_DEPTH = 24
 _CODE_STREAM = b"\xff\x4f\xff\x51"
 _CODE_STREAM_DEPTH = 42
-# A PNG's signature and the start of its header, the fields that follow, and what goes before and around each chunk.
-_PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
-_PNG_HEADER = struct.Struct(">IIBB")
-_PNG_CHUNK = struct.Struct(">I4s")
-_PNG_FIRST_CHUNK = 33
-_PNG_CHUNK_FRAME = 12
-_PNG_GREY_OR_RGB = (0, 2)
 # What follows the length of a HEIC file's first box. Phones and messengers often name such a file `.jpg`.
 _HEIC_MARKS = (b"ftyphei", b"ftyphev", b"ftypmif")
 _LFS_MARK = b"version https://git-lfs"
@@ -49,46 +42,13 @@ def open_image(name: str, data: bytes) -> Image.Image:
     return image
 
 
-def is_opaque_8_bit(image: Image.Image, data: bytes) -> bool:
-    """Whether this is an opaque JPEG or PNG of at most 8 bits."""
-    return image.format in _STORED_AS_IS and not image.has_transparency_data and _depth(image, data) <= 8
-
-
-def bare_png(data: bytes) -> np.ndarray | None:
-    """The values `[h, w, 1 or 3]` of an 8-bit PNG that holds nothing else, as all that vpntk writes do. Otherwise None.
-
-    There is nothing in it for Pillow to apply, and on a small image Pillow takes ten times as long as libpng.
-    """
-    if not data.startswith(_PNG_START):
-        return None
-    import imagecodecs
-
-    try:
-        width, height, bits, colour = _PNG_HEADER.unpack_from(data, len(_PNG_START))
-        start = _PNG_FIRST_CHUNK
-        size, kind = _PNG_CHUNK.unpack_from(data, start)
-        while kind == b"IDAT":
-            start += size + _PNG_CHUNK_FRAME
-            size, kind = _PNG_CHUNK.unpack_from(data, start)
-        is_bare = kind == b"IEND" and bits == 8 and colour in _PNG_GREY_OR_RGB and width * height <= limits.MAX_PIXELS
-        return np.atleast_3d(imagecodecs.png_decode(data)) if is_bare else None
-    except (struct.error, imagecodecs.PngError, ValueError):
-        return None
-
-
 def read(name: str, data: bytes) -> Picture:
-    if (values := bare_png(data)) is not None:
-        return Picture(values=values, full=(0, 255), original=("png", data))
     image = open_image(name, data)
     if (bits := _depth(image, data)) > 8:
         return _deep(image, data, bits)
     extension = _STORED_AS_IS.get(image.format or "")
     frames = 1 if extension == "jpg" else 1 + getattr(image, "is_animated", False)
-    try:
-        image.load()
-    except OSError:
-        if extension != "jpg":
-            raise
+    if extension == "jpg" and data.rfind(_END_OF_JPEG) < data.rfind(_START_OF_SCAN):
         data = _with_end_marker(name, data)
         image = open_image(name, data)
     ImageOps.exif_transpose(image, in_place=True)

@@ -36,6 +36,7 @@ def read(name: str, data: bytes, wants_bands: bool) -> Picture:
             planes = page.asarray(squeeze=False, maxworkers=1)[:, 0]
             values = np.concatenate(planes, axis=2)
             frames = math.prod(series.shape) // math.prod(page.shape)
+            frames += sum(not (its.keyframe.is_reduced or its.keyframe.is_mask) for its in file.series[1:])
         colours = 3 if page.photometric == _RGB else 1
         extra = page.extrasamples[0] if len(page.extrasamples) == 1 else None
         has_alpha = extra in (_PREMULTIPLIED_ALPHA, _PLAIN_ALPHA)

@@ -10,20 +10,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-from ..classes import UNLABELLED, class_indices, joint_classes
+from ..classes import UNKNOWN, UNLABELLED, class_indices, joint_classes
 from ..errors import ShardError
-from ..files import Listing, list_folder
-from ..limits import checked_classes
-from ..matching import FileNames
-from ..persons import persons_in_names, read_persons
+from ..files import SYNTHETIC_FOLDERS, Listing, list_folder
+from ..limits import check_folder_names, checked_classes, refuse_special_file
 from ..webdatasets import named_tars
 from . import advice, celeba, class_folders, label_table, npz, parquet, tars
-from .base import NothingToPackError, Options, Source
+from .base import KEEP_ALL, NothingToPackError, Options, Source
 from .celeba import is_celeba
-from .derived import on_derived_images
-from .labelling import is_named_task
+from .person_tables import with_persons
 
-__all__ = ["Options", "Source", "declares_classes", "is_celeba", "kind_of", "open_source", "splits"]
+__all__ = ["KEEP_ALL", "Options", "Source", "declares_classes", "is_celeba", "kind_of", "open_source", "splits"]
 
 Kind = Literal["celeba", "parquet", "tars", "table", "folders"]
 
@@ -33,27 +30,30 @@ def open_source(source: str | Path, options: Options) -> Source:
     if "://" in str(source):
         raise ShardError(f"The source {source} is a URL. Download it first. Only shards can be read remotely.")
     path = Path(source).expanduser()
-    found = _open_folder(path, options) if path.is_dir() else _open_file(path, options)
+    if path.is_dir():
+        kind, listing = kind_of(path, options)
+        found = _open_folder(kind, listing, options)
+    else:
+        listing = Listing(path, [], [])
+        found = _open_file(path, options)
     unread = [name for name in found.skipped if not options.excludes(name)]
+    if not found.tables or found.missing:
+        advice.refuse_unread_photographs(unread, listing.images or found.names)
     found.notes += advice.on_foreign_files(unread) + advice.on_unknown_files(unread, len(found.names))
     if options.exclude:
         found.skipped += filter(options.excludes, found.names)
         found = found.only([row for row, name in enumerate(found.names) if not options.excludes(name)])
+    if found.conditions is not None:
+        found = _with_unknown_values(found, options)
     if not found.names:
-        raise NothingToPackError(
-            f"{source} has no image to pack: {found.missing:,} are listed but not on disk, {found.left_out:,} have "
-            f"no class, and {len(found.skipped):,} files were skipped. Check the path, the labels and the split."
-        )
-    if options.person_pattern is not None:
-        found.persons = persons_in_names(options.person_pattern, found.names)
-    elif options.persons is not None and found.persons is None:
-        files = FileNames(found.names, path.absolute().name)
-        columns = options.file_column, options.person_column
-        found.persons = read_persons(options.persons, files, *columns, options.path_prefix)
+        counts = {"are not on disk": found.missing, "have no class": found.left_out, "are skipped": len(found.skipped)}
+        causes = " and ".join(f"{count:,} {why}" for why, count in counts.items() if count) or "it lists none"
+        raise NothingToPackError(f"{source} has no image to pack: {causes}. Check the path, the labels and the split.")
+    found = with_persons(found, listing, options)
     if found.root is not None and not options.keep_links:
         found = _without_links(found, found.root.resolve())
     found = _with_final_classes(found, options)
-    found.notes += on_derived_images(found.names, has_persons=found.persons is not None)
+    check_folder_names(found.classes)
     found.notes += advice.on_classes(found.classes, found.labels, options)
     return found
 
@@ -61,9 +61,6 @@ def open_source(source: str | Path, options: Options) -> Source:
 def declares_classes(keywords: Mapping[str, Any]) -> bool:
     """Whether these keywords of `pack` give every class's name, so that none comes from the private data."""
     return Options.of(keywords).declares_classes
-
-
-_SYNTHETIC_FOLDERS = "folders.json"
 
 
 def splits(source: str | Path) -> set[str]:
@@ -90,8 +87,9 @@ def kind_of(folder: Path, options: Options) -> tuple[Kind, Listing]:
     if is_celeba(folder) and options.label_column is None and (options.labels is None or options.task is not None):
         return "celeba", Listing(folder, [], [])
     listing = list_folder(folder)
+    listing.others[:] = [name for name in listing.others if not options.excludes(name)]
     # A synthetic set's table is for Hugging Face, and holds joint classes in parts.
-    if options.labels is None and not has_columns and _SYNTHETIC_FOLDERS in listing.others:
+    if options.labels is None and not has_columns and SYNTHETIC_FOLDERS in listing.others:
         return "folders", listing
     names_a_table = options.labels is not None and options.labels.is_file()
     if not names_a_table and parquet.files_by_split(listing):
@@ -102,13 +100,13 @@ def kind_of(folder: Path, options: Options) -> tuple[Kind, Listing]:
     if options.labels is None:
         return "table" if label_table.own_tables(listing, options) else "folders", listing
     # CelebA's attribute file has no name for its first column.
-    is_attributes = options.task is not None and not has_columns
-    if is_attributes and (is_named_task(options.task) or celeba.is_attribute_file(options.labels)):
+    if options.task is not None and not has_columns and celeba.is_attribute_file(options.labels, options.task):
         return "celeba", listing
     return "table", listing
 
 
 def _open_file(path: Path, options: Options) -> Source:
+    refuse_special_file(path)
     suffix = path.suffix.lower()
     if named := named_tars(path):
         return tars.read(Path(named[0]), named[1], options)
@@ -122,8 +120,8 @@ def _open_file(path: Path, options: Options) -> Source:
     raise ShardError(f"The source {path} is not a folder, a tar, a .parquet or an .npz file. {fix}")
 
 
-def _open_folder(path: Path, options: Options) -> Source:
-    kind, listing = kind_of(path, options)
+def _open_folder(kind: Kind, listing: Listing, options: Options) -> Source:
+    path = listing.root
     if kind == "parquet":
         return parquet.read_folder(listing, options)
     if kind == "tars":
@@ -131,9 +129,25 @@ def _open_folder(path: Path, options: Options) -> Source:
     if kind == "table":
         tables = [options.labels] if options.labels else label_table.own_tables(listing, options)
         return label_table.read(listing, tables, options)
-    if kind == "celeba" or is_named_task(options.task):
+    if kind == "celeba":
         return celeba.read(path, options)
     return class_folders.read(listing, options)
+
+
+def _with_unknown_values(source: Source, options: Options) -> Source:
+    """An empty cell under `--by` is the value `unknown`. Declared values must list that, since it makes classes."""
+    rows = source.conditions or []
+    if options.drop_unknown:
+        known = [row for row, values in enumerate(rows) if all(values)]
+        return replace(source.only(known), left_out=source.left_out + len(rows) - len(known))
+    for at, condition in enumerate(options.by):
+        empty = [name for name, values in zip(source.names, rows, strict=True) if not values[at]]
+        if empty and condition.values:
+            raise ShardError(
+                f"The column {condition.column!r} is empty for {len(empty):,} of the images, such as {empty[0]!r}. End "
+                f"its list in --by with ,{UNKNOWN} to give them classes of their own, or give --drop-unknown."
+            )
+    return replace(source, conditions=[tuple(value or UNKNOWN for value in values) for values in rows])
 
 
 def _with_final_classes(source: Source, options: Options) -> Source:

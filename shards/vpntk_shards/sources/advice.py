@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+from ..errors import ShardError
 from ..files import DICOM_EXTENSIONS, IMAGE_EXTENSIONS, TABLE_EXTENSIONS, Listing, is_hidden, stem_of
 from ..names import tidied
 from .base import Options
@@ -36,6 +37,7 @@ _FOREIGN = (
     _Foreign("pictures of another format", "Convert them to PNG.", "pdf svg eps psd jxl exr tga pcx pnm j2k"),
     _Foreign("archives or compressed files", "Unpack them, and pack the result.", "zip 7z rar tar tgz gz bz2 xz zst"),
 )
+_PHOTOGRAPHS = tuple(f".{extension}" for kind in _FOREIGN[:2] for extension in kind.extensions.split())
 _FOREIGN_BY_EXTENSION = {extension: kind for kind in _FOREIGN for extension in kind.extensions.split()}
 _KNOWN = frozenset({*_FOREIGN_BY_EXTENSION, *IMAGE_EXTENSIONS, *DICOM_EXTENSIONS})
 # What labelling tools write beside each image: YOLO's text, Pascal VOC's XML, LabelMe's JSON.
@@ -65,12 +67,20 @@ def on_foreign_files(names: Iterable[str]) -> list[str]:
         last = name.rpartition("/")[2].lower()
         extensions = (last.removesuffix(".gz").rpartition(".")[2], last.rpartition(".")[2])
         kind = next(filter(None, map(_FOREIGN_BY_EXTENSION.get, extensions)), None)
-        if kind is not None and "." in last and not is_hidden(last):
+        if kind is not None and "." in last and not is_hidden(last) and not last.endswith(TABLE_EXTENSIONS):
             found.setdefault(kind, []).append(name)
     return [
         f"Not read, as they are {kind.what}: {len(its):,} of the files, such as {its[0]!r}. {kind.step}"
         for kind, its in found.items()
     ]
+
+
+def refuse_unread_photographs(skipped: Iterable[str], images: Iterable[str]) -> None:
+    """HEIC and raw photographs are what a camera makes of its subject, unless their conversions lie beside them."""
+    photographs = [name for name in skipped if name.lower().endswith(_PHOTOGRAPHS)]
+    converted = set(map(stem_of, images)) if photographs else set()
+    if unread := on_foreign_files(name for name in photographs if PurePosixPath(name).stem not in converted):
+        raise ShardError(f"{' '.join(unread)} Or leave them out with --exclude.")
 
 
 def on_unknown_files(skipped: Iterable[str], images: int) -> list[str]:
@@ -160,6 +170,8 @@ def _start_of(path: Path) -> bytes:
 
 def on_classes(classes: Sequence[str], labels: Sequence[str], options: Options) -> list[str]:
     """A note if the labels look like a measurement or an id, or if the conditions leave little in each class."""
+    if len(classes) == 1 and not options.declares_classes and len(labels) > _FEW_IMAGES:
+        return [f"All images have the one class {classes[0]!r}. If that is meant, --unlabelled says so."]
     counts = Counter(labels)
     median = sorted(counts[name] for name in classes)[len(classes) // 2]
     sizes = f"There are {len(classes):,} classes, and the median class has {median:,} of the images."

@@ -20,6 +20,8 @@ COLUMN_OPTIONS = ("file_column", "label_column", "person_column", "split_column"
 ALL_SPLITS = "all"
 # The cells that mean "no" in some tables of findings, and "not known" in others.
 NEGATIVES = ("0", "-1", "blank")
+# What `--keep` takes, of which `pack` would otherwise drop or refuse each.
+KEEP_ALL = ("copies", "masks", "versions", "scouts", "first-frame")
 # An image's split. It is None where the source has no word on it, and empty for an empty cell.
 Split = str | None
 Images = Callable[[Sequence[int]], Iterable[bytes]]
@@ -51,6 +53,10 @@ class Options:
     person_ids: str | None = None
     no_persons: bool = False
     keep_links: bool = False
+    keep: tuple[str, ...] = ()
+    copies_as_one: bool = False
+    drop_unknown: bool = False
+    separator: str | None = None
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> "Options":
@@ -58,7 +64,7 @@ class Options:
         given = {its.name: keywords[its.name] for its in fields(cls) if keywords.get(its.name) is not None}
         for name in given.keys() & {"labels", "persons"}:
             given[name] = Path(given[name]).expanduser()
-        for name in given.keys() & {"negative", "by", "exclude"}:
+        for name in given.keys() & {"negative", "by", "exclude", "keep"}:
             given[name] = (given[name],) if isinstance(given[name], str) else tuple(map(str, given[name]))
         given["by"] = tuple(map(Condition.parse, given.get("by", ())))
         if "classes" in given:
@@ -80,7 +86,11 @@ class Options:
         if self.unlabelled:
             self.refuse("--unlabelled", "task", "classes", "label_column")
         if self.task is None:
-            self.refuse("labels without --task", "negative")
+            self.refuse("labels without --task", "negative", "separator")
+        if self.separator == "":
+            raise ShardError("--separator takes what stands between two findings, such as --separator ' '.")
+        if not set(self.keep) <= set(KEEP_ALL):
+            raise ShardError(f"--keep takes some of {', '.join(KEEP_ALL)}, such as --keep masks,versions.")
         if not set(self.negative or ()) <= set(NEGATIVES):
             raise ShardError(f"--negative takes some of {', '.join(NEGATIVES)}, such as --negative 0,blank.")
         if not all(pattern.strip("./") for pattern in self.exclude):
@@ -102,8 +112,13 @@ class Options:
         """Whether a column of persons beside the labels is wanted."""
         return self.persons is None and self.person_pattern is None and not self.no_persons
 
+    def keeps(self, kind: str) -> bool:
+        return kind in self.keep or self.keep_links
+
     def excludes(self, name: str) -> bool:
         """As in `.gitignore`, a pattern fits a file or a folder: at any depth or, after a slash, at the top."""
+        if not self.exclude:
+            return False
         path = PurePosixPath("/", name)
         return any(its.match(pattern) for pattern in self.exclude for its in (path, *path.parents))
 
@@ -114,8 +129,8 @@ class Options:
                 raise ShardError(f"--{name.replace('_', '-')} does not apply to {kind}. Leave it out.")
 
     def refuse_columns(self, kind: str) -> None:
-        """For a source without a table of labels. A table of persons has columns too."""
-        self.refuse(kind, "negative", *(COLUMN_OPTIONS if self.persons is None else ("label_column", "split_column")))
+        """For a source without a table of labels. The other columns may be those of a table of persons."""
+        self.refuse(kind, "negative", "separator", "label_column", "split_column")
 
     def chosen_split(self, offered: Collection[str], source: Path) -> str | None:
         """The split to pack, or None for every image."""
@@ -153,11 +168,11 @@ def _unjoined(by: Sequence[Condition], columns: Mapping[str, list[str]]) -> dict
 
 @dataclass(kw_only=True)
 class Source:
-    """Labelled images. `names`, `labels`, `conditions`, `persons` and `ids` have an entry for each row."""
+    """Labelled images. `names`, `labels`, `conditions` and `persons` have an entry for each row."""
 
     names: list[str]
     labels: list[str]
-    # The value of each `--by`.
+    # The value of each `--by`, which is empty for an empty cell.
     conditions: list[tuple[str, ...]] | None = None
     # Each is a `person_key`.
     persons: list[str] | None = None
@@ -165,8 +180,10 @@ class Source:
     images: Images
     # Those that the source has, until `open_source` has settled them.
     classes: list[str]
-    # What places each image in a test split, where that is not its name. None stands for the image's bytes.
-    ids: list[str | None] | None = None
+    # The refusal, if a table beside the images names persons that cannot be read, and no others are found.
+    unread_persons: str | None = None
+    # The tables that were read for labels.
+    tables: Sequence[Path] = ()
     # The folder, where the names are files in one.
     root: Path | None = None
     missing: int = 0
@@ -179,7 +196,7 @@ class Source:
 
     def only(self, rows: Sequence[int]) -> "Source":
         """With these rows, which ascend."""
-        columns = {name: getattr(self, name) for name in ("names", "labels", "conditions", "persons", "ids")}
+        columns = {name: getattr(self, name) for name in ("names", "labels", "conditions", "persons")}
         kept: dict[str, Any] = {name: column and [column[row] for row in rows] for name, column in columns.items()}
         return replace(self, images=partial(_read_some, self.images, rows), **kept)
 

@@ -1,30 +1,34 @@
 """CelebA and CelebAMask-HQ, in the layouts in which they are handed out."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from ..classes import conditions_of, excerpt
 from ..errors import ShardError
-from ..files import IMAGE_EXTENSIONS, list_folder
+from ..files import IMAGE_EXTENSIONS, list_folder, unzipped
 from ..matching import FileNames
 from ..names import SPLIT_NAMES
-from ..persons import read_persons
-from ..tables import FILE_COLUMNS, SEPARATORS, TextTable, find_column
+from ..persons import persons_in_table, require_all
+from ..tables import FILE_COLUMNS, SEPARATORS, TextTable, find_column, open_table
 from .base import Options, Source, read_files
-from .labelling import Task, flag
+from .labelling import Task, flag, is_named_task
 
 _ATTRIBUTES = ("list_attr_celeba.txt", "list_attr_celeba.csv", "CelebAMask-HQ-attribute-anno.txt")
 _PARTITIONS = ("list_eval_partition.txt", "list_eval_partition.csv")
+_IDENTITIES = ("identity_CelebA.txt", "identity_CelebA.csv")
 _HQ_ORIGINALS = ("CelebA-HQ-to-CelebA-mapping.txt",)
 _IMAGES = ("img_align_celeba", "img_align_celeba_png", "CelebA-HQ-img", "img_celeba")
 _SUBFOLDERS = ("", "Anno", "Eval", "Img")
 
 _SPLITS = {"0": "train", "1": "valid", "2": "test", **SPLIT_NAMES}
 _SEPARATORS = SEPARATORS + " "
-_IMAGE_NAME = re.compile(rf"\w\.({'|'.join(sorted(IMAGE_EXTENSIONS))})\b", re.IGNORECASE)
+# Its group is the end of the name, without leading zeros. That is the same in every spelling that finds a file.
+_IMAGE_NAME = re.compile(rf"0*(\w+)\.(?:{'|'.join(sorted(IMAGE_EXTENSIONS))})\b", re.IGNORECASE)
+# A header with two of these is CelebA's.
+_TYPICAL = frozenset({"5_o_clock_shadow", "bangs", "black_hair", "blond_hair", "brown_hair", "smiling", "wearing_hat"})
 
 
 class _Row(NamedTuple):
@@ -39,12 +43,15 @@ def is_celeba(source: str | Path) -> bool:
     return _find(Path(source).expanduser(), _ATTRIBUTES + _IMAGES) is not None
 
 
-def is_attribute_file(path: Path) -> bool:
-    """Whether a table is CelebA's list of attributes, in any spelling, and not one with a named column of files."""
-    if path.suffix.lower() in (".xlsx", ".json", ".jsonl", ".parquet"):
+def is_attribute_file(path: Path, task: str) -> bool:
+    """Whether a table is CelebA's list of attributes, in any spelling: by its name, or by those of its columns."""
+    if path.name in _ATTRIBUTES:
+        return True
+    if unzipped(path).suffix.lower() in (".xlsx", ".json", ".jsonl", ".parquet"):
         return False
-    table = TextTable(path)
-    return path.name in _ATTRIBUTES or (table.find_header(FILE_COLUMNS) is None and len(table.likely_header()) != 2)
+    lines = TextTable(path).lines
+    words = re.findall(r"\w+", " ".join(lines[: _first_image(lines)]).lower())
+    return is_named_task(task, words) or len(_TYPICAL.intersection(words)) > 1
 
 
 def splits(root: Path) -> set[str]:
@@ -62,22 +69,22 @@ def read(root: Path, options: Options) -> Source:
     attributes = options.labels or _find(root, _ATTRIBUTES)
     if attributes is None:
         raise ShardError(
-            f"{root} has no CelebA label file ({', '.join(_ATTRIBUTES)}). Put one there, or give a table with "
-            "--labels. For class folders, leave --task out."
+            f"{root} has no CelebA label file ({', '.join(_ATTRIBUTES)}). Put one there, or give --labels."
         )
     if options.task is None and not options.unlabelled:
         raise ShardError(f"{root} is CelebA. Choose its classes with --task gender, hair or an attribute's name.")
     table = TextTable(attributes)
+    listing = list_folder(_find(root, _IMAGES) or root)
     task, rows = _labelled_rows(table, options)
+    absent = _blank_other_rows(table, listing.images)
     originals = _originals(root)
     partition = _partition(root)
     split = options.chosen_split(set(partition.values()), root)
-    listing = list_folder(_find(root, _IMAGES) or root)
     files = FileNames(listing.images)
     listed: dict[int, _Row] = {}
     # The original name of each image of the split.
     inside: dict[int, str] = {}
-    missing = 0
+    missing = sum(split in (None, partition.get(_stem(originals.get(_stem(name), name)))) for name in absent)
     for row in rows:
         position = files.find(row.file)
         original = originals.get(_stem(row.file), row.file)
@@ -96,26 +103,54 @@ def read(root: Path, options: Options) -> Source:
         if is_inside:
             inside[position] = original
     chosen = sorted(position for position in inside if listed[position].label is not None)
+    left_out = len(inside) - len(chosen)
+    folder = listing.root.relative_to(root).as_posix()
+    excluded = {at for at in chosen if any(options.excludes(f"{top}/{listing.images[at]}") for top in (folder, "."))}
+    chosen = [position for position in chosen if position not in excluded]
     names = [listing.images[position] for position in chosen]
     return Source(
         names=names,
         labels=[listed[position].label or "" for position in chosen],
         conditions=[listed[position].conditions for position in chosen] if options.by else None,
-        persons=_persons([inside[position] for position in chosen], options),
+        persons=_persons(root, [inside[position] for position in chosen], options),
         images=partial(read_files, listing.root, names),
         root=listing.root,
         classes=list(task.classes),
         missing=missing,
-        left_out=len(inside) - len(chosen),
-        skipped=sorted(listing.others + [name for at, name in enumerate(listing.images) if at not in listed]),
+        left_out=left_out,
+        skipped=sorted(
+            listing.others + [name for at, name in enumerate(listing.images) if at not in listed or at in excluded]
+        ),
     )
 
 
-def _persons(names: list[str], options: Options) -> list[str] | None:
-    if options.persons is None:
+def _persons(root: Path, names: list[str], options: Options) -> list[str] | None:
+    path = _find(root, _IDENTITIES) if options.reads_persons else options.persons
+    if path is None or not names:
         return None
-    files = FileNames(names)
-    return read_persons(options.persons, files, options.file_column, options.person_column, options.path_prefix)
+    table = open_table(path)
+    if isinstance(table, TextTable):
+        _blank_other_rows(table, names)
+    persons = persons_in_table(table, FileNames(names), options.file_column, options.person_column, options.path_prefix)
+    return require_all(persons, names, path)
+
+
+def _blank_other_rows(table: TextTable, files: Collection[str]) -> list[str]:
+    """Blank the rows that cannot mean one of these files, and give the names in them.
+
+    A partial copy has lists of ten times its length, and parsing those would take longer than decoding its images.
+    """
+    wanted = {match[1].lower() for match in map(_IMAGE_NAME.search, files) if match}
+    others = []
+    for line, match in enumerate(map(_IMAGE_NAME.search, table.lines)):
+        if match and match[1].lower() not in wanted:
+            others.append(match[0])
+            table.lines[line] = ""
+    return others
+
+
+def _first_image(lines: list[str]) -> int:
+    return next((line for line, text in enumerate(lines) if _IMAGE_NAME.search(text)), 0)
 
 
 def _find(root: Path, names: tuple[str, ...]) -> Path | None:
@@ -128,12 +163,13 @@ def _stem(name: str) -> str:
 
 def _labelled_rows(table: TextTable, options: Options) -> tuple[Task, Iterator[_Row]]:
     """The task, and the rows. The header is the last line of text above the first image."""
-    first = next((line for line, text in enumerate(table.lines) if _IMAGE_NAME.search(text)), 0)
+    first = _first_image(table.lines)
     above = next((line for line in reversed(range(first)) if re.search(r"[^\W\d]", table.lines[line])), None)
     if above is None:
         raise ShardError(f"{table.path} is not a list of attributes. It needs a line of names, then a row per image.")
     _, header = next(table.rows(above, like=above, separators=_SEPARATORS))
     width = len(next(table.rows(first, like=first, separators=_SEPARATORS))[1])
+    below = table.rows(first, like=first, separators=_SEPARATORS)
     # The official header has no name for the file column, which comes first. pandas gives it an empty one.
     if len(header) == width - 1:
         header = ["", *header]
@@ -149,7 +185,7 @@ def _labelled_rows(table: TextTable, options: Options) -> tuple[Task, Iterator[_
         further.append(at)
 
     def rows() -> Iterator[_Row]:
-        for line, cells in table.rows(first, like=first, separators=_SEPARATORS):
+        for line, cells in below:
             if len(cells) != width:
                 raise table.fault(line, f"{len(cells) - 1} values instead of {width - 1}. Restore or drop the row.")
             file = cells.pop(file_column)
@@ -158,8 +194,7 @@ def _labelled_rows(table: TextTable, options: Options) -> tuple[Task, Iterator[_
                 if (value := flag(cells[column])) is None:
                     raise table.fault(line, f"{attributes[column]} is {cells[column]!r}. Make it 1 or -1.")
                 flags.append(value)
-            conditions = conditions_of(options.by, [cells[at] for at in further])
-            yield _Row(line, file, None if conditions is None else task.label(flags), conditions or ())
+            yield _Row(line, file, task.label(flags), conditions_of(options.by, [cells[at] for at in further]))
 
     return task, rows()
 

@@ -15,6 +15,7 @@ from ..classes import UNLABELLED, ClassNames
 from ..errors import ShardError
 from ..files import Listing, is_hidden
 from ..names import SPLIT_NAMES, class_name, in_order, split_named_in
+from ..persons import person_named_in
 from . import advice
 from .base import Options, Source, Split, read_files, split_note
 
@@ -46,7 +47,7 @@ def split_of_folders(folders: Iterable[str], label: str | None = None) -> Split:
 
 def read(listing: Listing, options: Options) -> Source:
     root = listing.root
-    images = [name for name in listing.images if not options.excludes(name)] if options.exclude else listing.images
+    images = [name for name in listing.images if not options.excludes(name)]
     folders = _folders(images)
     if options.unlabelled:
         places = {path: _Place(split_of_folders(path), (UNLABELLED,)) for path in folders.values()}
@@ -65,8 +66,9 @@ def read(listing: Listing, options: Options) -> Source:
     classes = [UNLABELLED]
     notes = split_note(chosen, (place.split for place in place_of if place))
     if not options.unlabelled:
-        _refuse_two_trees(root, inside)
-        classes = in_order([*inside.values(), *_empty_classes(root, inside)])
+        _refuse_two_trees(root, inside, options)
+        _refuse_unread_classes(listing, inside, options)
+        classes = in_order([*inside.values(), *_empty_classes(root, inside, options)])
         notes += advice.on_label_files(listing)
         if options.classes is None:
             notes += _doubts(root, classes, {path: place for path, place in places.items() if place in inside})
@@ -153,21 +155,43 @@ def _split_folders(paths: Sequence[Folders]) -> set[str]:
     return set(named) if has_two and has_training else set()
 
 
-def _refuse_two_trees(root: Path, places: Iterable[_Place]) -> None:
-    """Class folders at two depths, or in two wrapping folders, are as a rule two versions of the same images."""
+def _refuse_two_trees(root: Path, places: Iterable[_Place], options: Options) -> None:
+    """Class folders at two depths, or in two wrapping folders, are as a rule two versions of the same images.
+
+    The folders of splits and of persons are no such wrapping.
+    """
     trees: dict[Folders, _Place] = {}
     for place in places:
-        trees.setdefault(tuple("" if split_named_in(folder) else folder for folder in place.folders[:-1]), place)
+        path = "/".join(place.folders) + "/"
+        match = options.person_pattern and options.person_pattern.search(path)
+        person = match[min(match.re.groups, 1)] if match else person_named_in(path)
+        wrapping = (its for its in place.folders[:-1] if not person or person not in its)
+        trees.setdefault(tuple("" if split_named_in(folder) else folder for folder in wrapping), place)
     if len(trees) > 1:
         first, *_, last = sorted((place.folders for place in trees.values()), key=len)
         other = shlex.quote("/" + "/".join(last[:-1]))
         raise ShardError(
             f"{root} has class folders in several places, such as {'/'.join(first)!r} and {'/'.join(last)!r}, which "
-            f"may be versions of the same images. Give a narrower folder, or leave one out with --exclude {other}."
+            f"may be versions of the same images. Give a narrower folder, or leave one out with --exclude {other}. "
+            "If each is a person's folder, say so with --person-pattern '^([^/]+)/'."
         )
 
 
-def _empty_classes(root: Path, places: Iterable[_Place]) -> list[str]:
+def _refuse_unread_classes(listing: Listing, places: Collection[_Place], options: Options) -> None:
+    """A class whose folder holds only files of other forms would be released empty, or be missed."""
+    known = {place.folders for place in places}
+    parents = {folders[:-1] for folders in known}
+    declared = ClassNames(options.classes or ())
+    for name in listing.others:
+        parts = tuple(name.split("/"))
+        for depth in (depth for depth in range(len(parts) - 1) if parts[:depth] in parents):
+            is_lost = parts[: depth + 1] not in known and declared.by_name(class_name(parts[depth])) is not None
+            if is_lost and not any(map(is_hidden, parts)):
+                step = "".join(advice.on_foreign_files([name])) or f"{name!r} is not named as an image is. Convert it."
+                raise ShardError(f"No file of the class {parts[depth]!r} can be read. {step} Or --exclude its files.")
+
+
+def _empty_classes(root: Path, places: Iterable[_Place], options: Options) -> list[str]:
     """An empty folder is a class without images. One that holds only other files, such as notes, is no class."""
     known = {root.joinpath(*place.folders) for place in places}
     beside = (path for parent in {path.parent for path in known} for path in parent.iterdir() if path not in known)
@@ -176,6 +200,7 @@ def _empty_classes(root: Path, places: Iterable[_Place]) -> list[str]:
         for folder in beside
         if folder.is_dir()
         and not is_hidden(folder.name)
+        and not options.excludes(folder.relative_to(root).as_posix())
         and all(is_hidden(path.name) or path.is_dir() for path in folder.rglob("*"))
     ]
 

@@ -8,17 +8,15 @@ from typing import NamedTuple
 
 from ..classes import conditions_of, excerpt, refuse_two_spellings
 from ..errors import ShardError
-from ..files import Listing
+from ..files import Listing, unzipped
 from ..matching import FileNames
 from ..names import is_unknown, split_key, split_named_in
-from ..persons import person_key
-from ..tables import FILE_COLUMNS, LABEL_COLUMNS, PERSON_COLUMNS, Column, Header, Table, find_column, open_table
+from ..persons import person_column_in, person_key, refuse_flags_as_persons
+from ..tables import FILE_COLUMNS, LABEL_COLUMNS, Column, Header, Table, open_table
 from . import advice
 from .base import ALL_SPLITS, Options, Source, Split, read_files, split_note
 from .class_folders import split_of_folders
 from .labelling import Labelling
-
-_LIKELY_PERSONS = (*PERSON_COLUMNS, "patientid", "subject", "subject_id", "mrn")
 
 
 class _Cells(NamedTuple):
@@ -39,7 +37,7 @@ class _Row:
     file: str
     # The image's name in the listing, or None if it is not on disk.
     name: str | None
-    # None leaves the image out, as it does when a condition has no value.
+    # None leaves the image out.
     label: str | None
     conditions: tuple[str, ...]
     # None without such a column, and empty for an empty cell.
@@ -50,7 +48,6 @@ class _Row:
 class _Read(NamedTuple):
     rows: list[_Row]
     labelling: Labelling
-    notes: list[str]
     has_split_column: bool
 
 
@@ -61,7 +58,7 @@ def own_tables(listing: Listing, options: Options) -> list[Path]:
     """
     tables = [listing.root / name for name in listing.tables()]
     tables = [path for path in tables if not (options.persons and path.resolve() == options.persons.resolve())]
-    metadata = [path for path in tables if path.stem.lower() == "metadata" and path.suffix.lower() != ".json"]
+    metadata = [path for path in tables if _is_metadata(path) and path.suffix.lower() != ".json"]
     if options.label_column is None and not options.by:
         # Beside class folders, a table without labels is merely stray.
         is_flat = not any("/" in name for name in listing.images)
@@ -85,8 +82,10 @@ def splits(listing: Listing, paths: Sequence[Path], options: Options) -> set[str
 
 
 def read(listing: Listing, paths: Sequence[Path], options: Options) -> Source:
-    rows, labelling, notes, has_split_column = _read_tables(listing, paths, options)
+    rows, labelling, has_split_column = _read_tables(listing, paths, options)
     root = listing.root.absolute()
+    excluded = set(filter(options.excludes, listing.images))
+    rows = [row for row in rows if row.name not in excluded]
     listed = _by_image(rows, labelling)
     found = {row.split for row in (rows if has_split_column else listed.values())}
     if options.labels and options.split is None and not has_split_column and _is_held_out(options.labels):
@@ -98,7 +97,9 @@ def read(listing: Listing, paths: Sequence[Path], options: Options) -> Source:
     has_persons = any(row.person is not None for row in chosen.values())
     for row in chosen.values():
         if has_persons and not row.person:
-            raise row.table.fault(row.line, f"{row.file!r} has no person. Fill it in, or drop the row.")
+            raise row.table.fault(
+                row.line, f"{row.file!r} has no person. Fill it in, drop the row, or give --no-persons."
+            )
     labels = [row.label or "" for row in chosen.values()]
     classes = labelling.classes(labels)
     if options.classes is None:
@@ -106,7 +107,10 @@ def read(listing: Listing, paths: Sequence[Path], options: Options) -> Source:
     without_split = sum(not row.split and row.split not in splits for row in listed.values())
     tables = {path.absolute() for path in paths}
     strays = [name for name in listing.others if root / name not in tables]
-    unlisted = [name for name in listing.images if name not in listed]
+    absent = [row for row in rows if not row.name and row.split in (None, *splits)]
+    _refuse_absent_classes(absent, labels, options)
+    notes = split_note(splits, (row.split for row in listed.values()))
+    unlisted = [name for name in listing.images if name not in listed and name not in excluded]
     if unlisted:
         notes.append(f"Images that the labels do not list: {len(unlisted):,}, such as {unlisted[0]!r}.")
     return Source(
@@ -117,12 +121,28 @@ def read(listing: Listing, paths: Sequence[Path], options: Options) -> Source:
         images=partial(read_files, root, list(chosen)),
         root=root,
         classes=classes,
-        missing=len({row.file for row in rows if not row.name and row.split in (None, *splits)}),
+        tables=paths,
+        missing=len({row.file for row in absent}),
         left_out=len(inside) - len(chosen) + without_split,
         is_partly_split=None in found - splits,
-        skipped=sorted(strays + unlisted),
-        notes=split_note(splits, (row.split for row in listed.values())) + notes,
+        skipped=sorted([*strays, *unlisted, *excluded]),
+        notes=notes,
     )
+
+
+def _refuse_absent_classes(absent: Sequence[_Row], labels: Sequence[str], options: Options) -> None:
+    """A declared class is released whether or not it has images."""
+    lost = set(options.classes or ()).difference(labels) if labels else ()
+    for row in (row for row in absent if row.label in lost):
+        raise row.table.fault(
+            row.line,
+            f"no image of the class {row.label!r} is on disk in a form that is read, such as {row.file!r}, so its "
+            "release would be noise. Add or convert its files, or drop its rows.",
+        )
+
+
+def _is_metadata(table: Path) -> bool:
+    return unzipped(table).stem.lower() == "metadata"
 
 
 def _is_held_out(table: Path) -> bool:
@@ -150,10 +170,13 @@ def _by_image(rows: Sequence[_Row], labelling: Labelling) -> dict[str, _Row]:
         is_other_label = first.label != row.label
         is_other_image = (first.person, first.split, first.conditions) != (row.person, row.split, row.conditions)
         if is_other_image or (is_other_label and not labelling.lists_findings):
+            fix = ", such as one with the readers' majority"
+            if is_other_label and labelling.options.task is None:
+                fix = " or, if each row is a finding, choose one with --task"
             raise row.table.fault(
                 row.line,
-                f"{row.file!r} is listed again, with other values than in line {first.line}. Keep one row for each "
-                "image or, if each row is a finding, choose one with --task.",
+                f"{row.file!r} is listed again, with other values than in line {first.line}. "
+                f"Keep one row for each image{fix if is_other_label else ''}.",
             )
         if is_other_label and ranks.index(row.label) > ranks.index(first.label):
             listed[row.name] = row
@@ -166,16 +189,16 @@ def _read_tables(listing: Listing, paths: Sequence[Path], options: Options) -> _
     if rows and not any(row.name for row in rows):
         on_disk = f"such as {listing.images[0]!r}" if listing.images else "of which there are none"
         moved = " If the files were moved, --path-prefix '*' goes by their names alone." * (options.path_prefix is None)
-        fix = " ".join(advice.on_foreign_files(listing.others)) or (
+        foreign = [] if listing.images else advice.on_foreign_files(listing.others)
+        fix = " ".join(foreign) or (
             f"Check the folder and --file-column.{moved} If the names differ, as by a prefix that a tool added, "
             "write a CSV whose column file has each image's own name."
         )
         raise ShardError(
             f"{listing.root} has no image to pack: no cell of {paths[0]}, such as {rows[0].file!r}, names one of its "
-            f"images, {on_disk}. {fix}"
+            f"folders or images, {on_disk}. {fix}"
         )
-    notes = list(dict.fromkeys(note for table in tables for note in table.notes))
-    return _Read(rows, tables[0].labelling, notes, any(table.has_split_column for table in tables))
+    return _Read(rows, tables[0].labelling, any(table.has_split_column for table in tables))
 
 
 def _read_table(listing: Listing, path: Path, options: Options) -> _Read:
@@ -185,7 +208,10 @@ def _read_table(listing: Listing, path: Path, options: Options) -> _Read:
     if header is None or labelling is None:
         raise _no_header(table, options)
     _refuse_keys_of_some_rows(path, header, options)
-    person_column = _column(path, header, "person", options.person_column) if options.reads_persons else ()
+    person_name = None
+    if options.reads_persons:
+        person_name = options.person_column or person_column_in(header.cells, path, labelling.flag_columns)
+    person_column = _column(path, header, "person", person_name) if person_name else ()
     split_column = _column(path, header, "split", options.split_column)
     further = [_column(path, header, "by", condition.column) for condition in options.by]
     label_columns = [(name,) for name in labelling.columns]
@@ -197,9 +223,12 @@ def _read_table(listing: Listing, path: Path, options: Options) -> _Read:
             values = tuple(rest)
             cells.append(_Cells(line, file, person, its_split, values[: len(further)], values[len(further) :]))
     labels = labelling.labels([its.labels for its in cells], path)
-    names = _find_images(listing, table, header, cells, options)
+    if person_name and options.person_column is None:
+        refuse_flags_as_persons(person_name, (its.person for its in cells), path)
+    groups = _find_images(listing, table, header, cells, options)
+    found = zip(cells, groups, labels, strict=True)
     rows = []
-    for its, name, label in zip(cells, names, labels, strict=True):
+    for its, name, label in ((its, name, label) for its, names, label in found for name in names or [None]):
         try:
             conditions = conditions_of(options.by, its.conditions) if options.by and name else ()
         except ShardError as error:
@@ -209,36 +238,34 @@ def _read_table(listing: Listing, path: Path, options: Options) -> _Read:
             line=its.line,
             file=its.file,
             name=name,
-            label=None if conditions is None else label,
-            conditions=conditions or (),
+            label=label,
+            conditions=conditions,
             person=person_key(its.person) if person_column else None,
             split=its.split if split_column else split_of_folders((name or "").split("/")[:-1], label),
         )
         rows.append(row)
-    notes = labelling.notes([its.labels for its in cells])
-    likely = [cell.strip() for cell in header.cells if find_column([cell], _LIKELY_PERSONS) is not None]
-    if likely and options.reads_persons and not person_column:
-        notes.append(f"The column {likely[0]!r} seems to name persons. To protect them, give it with --person-column.")
-    return _Read(rows, labelling, notes, bool(split_column))
+    return _Read(rows, labelling, bool(split_column))
 
 
 def _find_images(
     listing: Listing, table: Table, header: Header, cells: Sequence[_Cells], options: Options
-) -> list[str | None]:
+) -> list[Sequence[str | None]]:
     """A table within the source speaks first of the images in its own folder. A `metadata.*` speaks of no others."""
     own = _own_folder(listing, table.path)
-    is_metadata = options.labels is None and table.path.stem.lower() == "metadata"
+    is_metadata = options.labels is None and _is_metadata(table.path)
     if is_metadata:
         names = [name.removeprefix(own) for name in listing.images if name.startswith(own)]
-        files = FileNames(names, (listing.root.absolute() / own).name)
+        excluded = {name for name in names if options.excludes(own + name)}
+        files = FileNames(names, (listing.root.absolute() / own).name, excluded=excluded)
     else:
-        files = FileNames(listing.images, listing.root.absolute().name, near=own)
+        excluded = set(filter(options.excludes, listing.images))
+        files = FileNames(listing.images, listing.root.absolute().name, own, excluded)
     for line, file in table.swallowed(header, _file_column(options)):
         if files.match([file], prefix=options.path_prefix) != [None]:
             raise table.fault(line, f"the row of {file!r} lies within a quoted cell. Close the quote above it.")
     hints = [its.split or split_named_in(table.path.stem) for its in cells]
-    found = files.match([its.file for its in cells], hints, options.path_prefix)
-    return [None if at is None else (own if is_metadata else "") + files.names[at] for at in found]
+    groups = files.groups([its.file for its in cells], hints, options.path_prefix)
+    return [[(own if is_metadata else "") + files.names[at] for at in group] for group in groups]
 
 
 def _own_folder(listing: Listing, table: Path) -> str:
@@ -248,8 +275,8 @@ def _own_folder(listing: Listing, table: Path) -> str:
     if not folder.is_relative_to(root) or ".." in folder.parts:
         root = root.resolve()
         folder = folder.resolve()
-    if folder == root and table.stem.lower() != "metadata" and (folder / table.stem).is_dir():
-        folder /= table.stem
+    if folder == root and not _is_metadata(table) and (folder / unzipped(table).stem).is_dir():
+        folder /= unzipped(table).stem
     return f"{folder.relative_to(root).as_posix()}/" if folder != root and folder.is_relative_to(root) else ""
 
 
@@ -303,10 +330,15 @@ def _column(path: Path, header: Header, kind: str, given: str | None) -> Column:
 
 
 def _no_header(table: Table, options: Options) -> ShardError:
-    wanted = f"{_file_column(options)[0]!r} and {options.label_column or 'label'!r}"
+    """Names only the column that is absent."""
+    has = f"It has: {excerpt(table.likely_header()) or 'nothing'}."
+    faults = []
+    if table.find_header(_file_column(options)) is None:
+        faults.append(f"no column {_file_column(options)[0]!r}: give --file-column that of the files or folders")
+    if not any(table.find_header(*columns) for columns in Labelling.candidates(options)) or not faults:
+        wanted = options.label_column or options.task or "label"
+        faults.append(f"no column {wanted!r}: give --label-column that of the labels, or A,B,… for columns of flags")
     return ShardError(
-        f"{table.path} has no header with the columns {wanted}. It has: {excerpt(table.likely_header()) or 'nothing'}. "
-        "Name the right ones with --file-column and --label-column, and any of persons or splits with "
-        "--person-column and --split-column. For a column of flags for each class, give --label-column A,B,…. "
-        "If it has no header, or no such columns, write a CSV with the columns file and label from it."
+        f"{table.path} has {'; and '.join(faults)}. {has} If it has no header, or no such columns, write a CSV with "
+        "the columns file and label from it."
     )

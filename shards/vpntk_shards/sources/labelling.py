@@ -50,7 +50,7 @@ class Task:
             if column_key(attribute) not in keys:
                 raise ShardError(
                     f"{where} has no attribute {attribute!r}. "
-                    f"--task takes gender, hair or one of: {excerpt(attributes)}."
+                    f"Give --task one of: {excerpt(attributes)}. For a column of class names, give --label-column."
                 )
         columns = tuple(keys.index(column_key(attribute)) for attribute in wanted)
         return cls(columns, classes or (f"not_{keys[columns[0]]}", keys[columns[0]]))
@@ -61,8 +61,10 @@ class Task:
         return self.classes[flags.index(True)] if sum(flags) == 1 else None
 
 
-def is_named_task(name: str | None) -> bool:
-    return column_key(name or "") in _NAMED_TASKS
+def is_named_task(name: str | None, columns: Sequence[str]) -> bool:
+    """Whether this is one of CelebA's tasks, and the columns have its attributes."""
+    attributes, _ = _NAMED_TASKS.get(column_key(name or ""), ((), ()))
+    return bool(attributes) and set(map(column_key, attributes)) <= set(map(column_key, columns))
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,11 @@ class Labelling:
     def lists_findings(self) -> bool:
         return self.options.task is not None and self._task_column() is None
 
+    @property
+    def flag_columns(self) -> tuple[str, ...]:
+        """The columns that are read as yes or no."""
+        return self.columns if len(self.columns) > 1 or self._task_column() is not None else ()
+
     def classes(self, labels: Sequence[str | None]) -> list[str]:
         if (task := self.options.task) is not None:
             # Where no flag names a column, an attribute is spelt as CelebA's are.
@@ -118,15 +125,6 @@ class Labelling:
             found = self._named(distinct, where)
         by_row = dict(zip(distinct, found, strict=True))
         return [by_row[row] for row in rows]
-
-    def notes(self, rows: Sequence[Cells]) -> list[str]:
-        at = self._task_column()
-        if at is None or self.options.negative or not {"-1", "blank"} <= {_spelling(row[at]) for row in set(rows)}:
-            return []
-        return [
-            f"In the column {self.columns[at]!r}, -1 is read as no, and an empty cell leaves the image out. "
-            "If -1 means uncertain, give --negative 0,blank."
-        ]
 
     def _task_column(self) -> int | None:
         return None if self.options.task is None else find_column(self.columns, (self.options.task,))
@@ -175,6 +173,11 @@ class Labelling:
                 "uncertain. Declare what means no: --negative 0 leaves out the rows with -1 or an empty cell, as for "
                 "CheXpert, and --negative 0,-1 counts -1 as no."
             )
+        if {"-1", "blank"} <= own:
+            raise ShardError(
+                f"In {where}, {self.columns[at]!r} has -1 beside empty cells, so -1 may mean no or uncertain. Declare "
+                "what means no: --negative=-1 leaves out the empty cells, and --negative 0,blank the rows with -1."
+            )
         if "blank" in own and not anywhere:
             raise ShardError(
                 f"In {where}, {self.columns[at]!r} has only ticks and empty cells, which may mean no or not known. "
@@ -186,16 +189,19 @@ class Labelling:
         if len(self.columns) > 1:
             raise ShardError(f"--task {task} is none of the label columns: {excerpt(self.columns)}. Choose one.")
         wanted = column_key(number_text(task))
+        separator = self.options.separator
         present: list[bool | None] = []
         for (cell,) in rows:
             if is_unknown(tidied(cell)):
                 is_negative = _spelling(cell) in (self.options.negative or ())
                 present.append(False if is_negative else None)
             else:
-                parts = (cell, *_findings(cell, where))
-                present.append(wanted in (column_key(number_text(tidied(part))) for part in parts))
+                parts = _findings(cell, where, separator)
+                present.append(wanted in (column_key(number_text(tidied(part))) for part in (cell, *parts)))
+        if separator is None:
+            _refuse_unsplit(task, {cell: its for (cell,), its in zip(rows, present, strict=True)}, where)
         if not any(present) and self.options.classes is None:
-            findings = in_order(part for (cell,) in rows for part in _findings(cell, where))
+            findings = in_order(part for (cell,) in rows for part in _findings(cell, where, separator))
             raise ShardError(f"No row of {where} has the finding {task!r}. --task takes one of: {excerpt(findings)}.")
         return present
 
@@ -205,8 +211,30 @@ def _spelling(cell: str) -> str:
     return number_text(cell) if tidied(cell) else "blank"
 
 
-def _findings(cell: str, where: object) -> list[str]:
-    """The parts of `a|b`, `a; b`, `['a', 'b']` or `3 17`."""
+def _refuse_unsplit(task: str, present: dict[str, bool | None], where: object) -> None:
+    """A cell may count as no though the task is a word in it, as `Effusion` is in `Pleural Effusion`.
+
+    That is believed only if the table shows how it separates findings, and no other finding is a word in that one.
+    """
+    findings = {cell: _findings(cell, where) for cell in present}
+    shows_lists = any(len(parts) > 1 or cell.startswith("[") for cell, parts in findings.items())
+    known = {_words(part) for parts in findings.values() for part in parts} - {_words(task)}
+    for cell in (cell for cell, is_present in present.items() if is_present is False):
+        for words in (words for words in map(_words, findings[cell]) if _words(task) in words):
+            if not shows_lists or any(other in words for other in known - {words}):
+                raise ShardError(
+                    f"In {where}, {task!r} is a word of the cell {cell!r:.80}, which may hold several findings. "
+                    "Declare what stands between two, as with --separator ' '. If it is one, give --separator '|'."
+                )
+
+
+def _words(text: str) -> str:
+    words = re.findall(r"[^_\W]+", column_key(tidied(text)))
+    return f" {' '.join(words)} "
+
+
+def _findings(cell: str, where: object, declared: str | None = None) -> list[str]:
+    """The parts of `a|b`, `a; b`, `['a', 'b']` or `3 17`, or those between the `declared` separators."""
     if re.match(r"""\[?\{\s*["']""", cell):
         raise ShardError(
             f"{where} has JSON within a label ({cell:.60}). Export the whole table as JSON, give that with --labels, "
@@ -215,6 +243,8 @@ def _findings(cell: str, where: object) -> list[str]:
     if number_text(cell).lstrip("-").isdecimal():
         return [cell]
     separator = r"\|" if "|" in cell else r"\s" if re.fullmatch(r"[\d\s]+", cell) else "[;,]"
+    if declared is not None:
+        separator = rf"\||{re.escape(declared)}"  # A typed list's items are joined by bars.
     return [name for part in re.split(separator, cell.strip("[]")) if (name := part.strip().strip("'\""))]
 
 

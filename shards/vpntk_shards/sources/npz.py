@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import IO
 
@@ -14,7 +15,7 @@ import numpy as np
 from ..classes import UNLABELLED
 from ..errors import ShardError
 from ..images import encode_png
-from ..limits import check_class_count, check_file_size, check_pixels
+from ..limits import check_class_count, check_file_size, check_pixels, refuse_special_file
 from ..names import SPLIT_NAMES
 from .base import Options, Source
 
@@ -35,9 +36,26 @@ def read(path: Path, options: Options) -> Source:
     prefixes = _prefixes(path, options.unlabelled)
     if not prefixes:
         raise ShardError(f"{path} is not in MedMNIST's layout. It needs the arrays train_images and train_labels.")
-    if (split := options.chosen_split(prefixes, path)) is None:
-        raise ShardError(f"An .npz file is packed a split at a time. Choose --split from: {', '.join(prefixes)}.")
-    prefix = prefixes[split]
+    split = options.chosen_split(prefixes, path)
+    classes = [UNLABELLED] if options.unlabelled else _classes(path, prefixes.values(), options.task)
+    places: list[tuple[str, int]] = []
+    labels: list[int] = []
+    for prefix in prefixes.values() if split is None else [prefixes[split]]:
+        count = _count(path, prefix)
+        its = [0] * count if options.unlabelled else _labels(path, prefix, options.task).tolist()
+        if count != len(its):
+            raise ShardError(f"{path} has {count} {prefix} images but {len(its)} labels. Give each image one label.")
+        places += [(prefix, row) for row in range(count)]
+        labels += its
+    return Source(
+        names=[f"{prefix}_{row}" for prefix, row in places],
+        labels=[classes[label] for label in labels],
+        images=partial(_images, path, places),
+        classes=classes,
+    )
+
+
+def _count(path: Path, prefix: str) -> int:
     with _array(path, f"{prefix}_images") as (_, shape, dtype):
         if dtype != np.uint8 or len(shape) < 3 or shape[3:] not in ((), (1,), (3,)) or 0 in shape[1:]:
             raise ShardError(
@@ -45,21 +63,7 @@ def read(path: Path, options: Options) -> Source:
                 "Save volumes as slices."
             )
     check_pixels(f"Each image in {path}", shape[2], shape[1])
-    count = shape[0]
-    classes = [UNLABELLED]
-    labels = [0] * count
-    if not options.unlabelled:
-        labels = _labels(path, prefix, options.task).tolist()
-        classes = _classes(path, prefixes.values(), options.task)
-    if count != len(labels):
-        raise ShardError(f"{path} has {count} {prefix} images but {len(labels)} labels. Give each image one label.")
-    return Source(
-        names=[f"{prefix}_{row}" for row in range(count)],
-        labels=[classes[label] for label in labels],
-        images=partial(_images, path, prefix),
-        classes=classes,
-        ids=[None] * count,
-    )
+    return shape[0]
 
 
 def _classes(path: Path, prefixes: Iterable[str], task: str | None) -> list[str]:
@@ -73,6 +77,7 @@ def _classes(path: Path, prefixes: Iterable[str], task: str | None) -> list[str]
 
 @contextmanager
 def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
+    refuse_special_file(path)
     try:
         with zipfile.ZipFile(path) as archive:
             yield archive
@@ -130,10 +135,11 @@ def _labels(path: Path, prefix: str, task: str | None) -> np.ndarray:
     return (labels[:, column] > 0).astype(np.int64)
 
 
-def _images(path: Path, prefix: str, rows: Sequence[int]) -> Iterator[bytes]:
-    with _array(path, f"{prefix}_images") as (stream, shape, _):
-        each = shape[1:] if shape[3:] == (3,) else shape[1:3]
-        start = stream.tell()
-        for row in rows:
-            stream.seek(start + row * math.prod(each))
-            yield encode_png(np.frombuffer(stream.read(math.prod(each)), np.uint8).reshape(each))
+def _images(path: Path, places: Sequence[tuple[str, int]], rows: Sequence[int]) -> Iterator[bytes]:
+    for prefix, its_places in groupby(map(places.__getitem__, rows), lambda place: place[0]):
+        with _array(path, f"{prefix}_images") as (stream, shape, _):
+            each = shape[1:] if shape[3:] == (3,) else shape[1:3]
+            start = stream.tell()
+            for _, row in its_places:
+                stream.seek(start + row * math.prod(each))
+                yield encode_png(np.frombuffer(stream.read(math.prod(each)), np.uint8).reshape(each))

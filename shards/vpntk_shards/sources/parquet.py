@@ -10,24 +10,22 @@ from typing import Any, NamedTuple
 
 from ..classes import UNLABELLED, conditions_of, excerpt
 from ..errors import ShardError
-from ..files import Listing, list_folder, read_image_file, without_extension
+from ..files import Listing, list_folder, read_image_file
+from ..limits import refuse_special_file
 from ..matching import FileNames
 from ..names import in_order, split_key, split_named_in
-from ..persons import person_key
+from ..persons import person_column_in, person_key, refuse_flags_as_persons
 from ..tables import find_column
 from ..tables.grids import cell_text
 from .base import ALL_SPLITS, Options, Source, Split, split_note
+from .derived import names_masks
 from .labelling import Labelling, Task, flag, is_named_task
-
-# Names that tools give to every image. Such a row goes into a test split by its bytes.
-_NO_NAMES = ("image", "img", "file", "blob", "untitled", "none")
 
 
 class _Row(NamedTuple):
     name: str
-    id: str | None
     label: str | None
-    conditions: tuple[str, ...] | None
+    conditions: tuple[str, ...]
     person: str | None
     split: Split
 
@@ -38,7 +36,7 @@ def files_by_split(listing: Listing) -> dict[Split, list[Path]]:
     for name in listing.others:
         if name.lower().endswith(".parquet") and "/." not in f"/{name}":
             with _open(listing.root / name) as file:
-                if _image_column(file) is not None:
+                if _image_columns(file):
                     files.setdefault(split_named_in(name), []).append(listing.root / name)
     return files
 
@@ -88,17 +86,17 @@ def _read(paths: list[Path], folder: Path, options: Options, by_column: bool) ->
         raise ShardError(f"Only some Parquet files in {paths[0].parent} have a column of persons. Add it to all.")
     splits = options.chosen_splits({row.split for row in rows}, paths[0]) if by_column else {None}
     inside = [at for at, row in enumerate(rows) if row.split in splits]
-    places = [at for at in inside if rows[at].label is not None and rows[at].conditions is not None]
+    places = [at for at in inside if rows[at].label is not None]
     kept = [rows[at] for at in places]
     names = [row.label or "" for row in kept]
     return Source(
         names=[row.name for row in kept],
         labels=names,
-        conditions=[row.conditions or () for row in kept] if options.by else None,
+        conditions=[row.conditions for row in kept] if options.by else None,
         persons=[row.person for row in kept if row.person] or None,
         images=partial(_images, paths, folder, options, places),
         classes=list(dict.fromkeys(classes + in_order(names))),
-        ids=[row.id for row in kept],
+        tables=paths,
         left_out=len(inside) - len(kept),
         notes=split_note(splits, (row.split for row in rows)),
     )
@@ -111,7 +109,6 @@ def _rows(file: Any, path: Path, labels: list[str | None], options: Options, by_
     for at, name in enumerate(_file_names(file, path, options)):
         yield _Row(
             name=name or f"{path.stem}_{at}",
-            id=name if name and without_extension(name).lower() not in _NO_NAMES else None,
             label=labels[at],
             conditions=conditions_of(options.by, [cells[at] for cells in further]),
             person=persons[at] if persons else None,
@@ -124,6 +121,7 @@ def _open(path: Path) -> Iterator[Any]:
     import pyarrow
     import pyarrow.parquet
 
+    refuse_special_file(path)
     try:
         with path.open("rb") as stream:
             yield pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
@@ -135,16 +133,33 @@ def _leaves(file: Any) -> set[str]:
     return {column.path for column in file.schema}
 
 
-def _image_column(file: Any, wanted: str | None = None) -> str | None:
-    """A column of Hugging Face's images, which have `bytes` and `path`, or a plain binary one."""
+def _fields(file: Any) -> list[str]:
+    """The columns, and the fields within them as `outer.inner`."""
+    return file.schema_arrow.names + sorted(name for name in _leaves(file) if name.count(".") == 1)
+
+
+def _image_columns(file: Any) -> list[str]:
+    """Those of Hugging Face's images, which have `bytes` and `path`, and plain binary ones."""
     columns = [name.removesuffix(".bytes") for name in sorted(_leaves(file)) if name.partition(".")[2] == "bytes"]
-    columns += [field.name for field in file.schema_arrow if str(field.type) in ("binary", "large_binary")]
-    at = find_column(columns, (wanted,) if wanted else ("image", "img"))
-    return columns[at] if at is not None else None if wanted else next(iter(columns), None)
+    return columns + [field.name for field in file.schema_arrow if str(field.type) in ("binary", "large_binary")]
+
+
+def _image_column(file: Any, path: Path, wanted: str | None) -> str:
+    columns = _image_columns(file)
+    if (at := find_column(columns, (wanted,) if wanted else ("image", "img"))) is not None:
+        return columns[at]
+    if not columns:
+        raise ShardError(
+            f"{path} has no column of images. If it is a table of file names and labels, give the folder of the images "
+            "as the source, and this file with --labels."
+        )
+    if wanted or len(columns) > 1 or names_masks(columns[0]):
+        raise ShardError(f"{path} has images in {excerpt(columns)}. Name that of the photographs with --file-column.")
+    return columns[0]
 
 
 def _column(file: Any, path: Path, name: str, flag: str) -> str:
-    columns = file.schema_arrow.names
+    columns = list(dict.fromkeys(_fields(file)))
     if (at := find_column(columns, (name,))) is None:
         raise ShardError(f"{path} has no column {name!r}. Give {flag} one of: {excerpt(columns)}.")
     return columns[at]
@@ -171,12 +186,7 @@ def _texts(file: Any, column: str) -> list[str]:
 
 
 def _file_names(file: Any, path: Path, options: Options) -> list[str | None]:
-    if (column := _image_column(file, options.file_column)) is None:
-        raise ShardError(
-            f"{path} has no column {options.file_column or 'image'!r} of images. If it is a table of file names and "
-            "labels, give the folder of the images as the source, and this file with --labels."
-        )
-    names = f"{column}.path"
+    names = f"{_image_column(file, path, options.file_column)}.path"
     return _values(file, names) if names in _leaves(file) else [None] * file.metadata.num_rows
 
 
@@ -185,7 +195,7 @@ def _labels(file: Any, path: Path, options: Options) -> tuple[list[str | None], 
     columns = file.schema_arrow.names
     if options.unlabelled:
         return [UNLABELLED] * file.metadata.num_rows, [UNLABELLED]
-    if options.task is not None and is_named_task(options.task) and options.label_column is None:
+    if is_named_task(options.task, columns) and options.label_column is None:
         options.refuse(f"--task {options.task}", "negative")
         task = Task.find(options.task, columns, path)
         flags = [[_flag(value, path, columns[at]) for value in _values(file, columns[at])] for at in task.columns]
@@ -194,6 +204,11 @@ def _labels(file: Any, path: Path, options: Options) -> tuple[list[str | None], 
         raise ShardError(
             f"{path} has no column {options.label_column or options.task or 'label'!r}. "
             f"Name the labels with --label-column, or an attribute with --task. It has: {excerpt(columns)}."
+        )
+    if labelling.columns[0] in _image_columns(file):
+        raise ShardError(
+            f"{labelling.columns[0]!r} in {path} holds images, such as masks. Give --label-column a column of classes, "
+            "or take the photographs alone with --unlabelled."
         )
     names = _class_names(file, labelling.columns[0])
     if names and options.task is None and len(labelling.columns) == 1:  # These are classes, whatever they look like.
@@ -218,15 +233,21 @@ def _class_names(file: Any, column: str) -> list[str]:
 
 
 def _persons(file: Any, path: Path, options: Options) -> list[str]:
-    name = str(options.persons or options.person_column or "person")
-    is_required = options.persons is None and options.person_column is not None
-    is_there = find_column(file.schema_arrow.names, (name,)) is not None
-    if options.no_persons or options.person_pattern or not (is_required or is_there):
+    columns = file.schema_arrow.names
+    if options.persons is not None and find_column(columns, (str(options.persons),)) is not None:
+        column: str | None = _column(file, path, str(options.persons), "--persons")
+    elif not options.reads_persons:
         return []
-    column = _column(file, path, name, "--person-column")
-    persons = [person_key(cell_text(value)) for value in _values(file, column)]
+    elif options.person_column is not None:
+        column = _column(file, path, options.person_column, "--person-column")
+    else:
+        labelling = Labelling.of(columns, options)
+        column = person_column_in(_fields(file), path, labelling.flag_columns if labelling else ())
+        if column is not None:
+            refuse_flags_as_persons(column, map(cell_text, _values(file, column)), path)
+    persons = [person_key(cell_text(value)) for value in _values(file, column)] if column else []
     if "" in persons:
-        raise ShardError(f"Row {persons.index('')} of {path} has no {column}. Fill it in, or drop the row.")
+        raise ShardError(f"Row {persons.index('')} of {path} has no {column}. Fill it in, or give --no-persons.")
     return persons
 
 
@@ -260,7 +281,7 @@ def _cells(paths: list[Path], options: Options, places: list[int]) -> Iterator[t
     for path in paths:
         first_of_file = place
         with _open(path) as file:
-            columns = [_image_column(file, options.file_column)]
+            columns = [_image_column(file, path, options.file_column)]
             for group in range(file.num_row_groups):
                 its = range(place, place + file.metadata.row_group(group).num_rows)
                 place = its.stop

@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from ..errors import ShardError
-from ..limits import check_file_size
+from ..files import unzipped
+from ..limits import check_file_size, refuse_special_file
 from . import grids
 from .base import FILE_COLUMNS, Column, Header, Table, column_key, find_column
 from .text import SEPARATORS, TextTable
@@ -38,9 +39,10 @@ def open_table(path: Path) -> Table:
     """A spreadsheet, JSON, JSON Lines or Parquet by its extension, and any other file as separated text."""
     if path.is_dir() or path.suffix.lower() in (".xml", ".yaml", ".yml"):
         raise ShardError(f"{path} is not a table. Write a CSV with the columns file and label from it, and give that.")
-    reader = _READERS.get(path.suffix.lower())
+    reader = _READERS.get(unzipped(path).suffix.lower())
     if reader is None:
         return TextTable(path)
+    refuse_special_file(path)
     try:
         check_file_size(path, path.stat().st_size)
         return reader(path)

@@ -96,6 +96,14 @@ def whole_json(path: Path) -> Grid:
     return _of_records(path, enumerate(map(_record, items), 1))
 
 
+def json_fields(path: Path) -> list[str]:
+    """The fields of a file that holds one JSON object. Any other file has none."""
+    try:
+        return list(flattened({**json.loads("".join(read_lines(path)))}))
+    except (ValueError, TypeError, RecursionError):
+        return []
+
+
 def _has_columns(content: dict[str, Any]) -> bool:
     is_nested = all(isinstance(column, list | dict) for column in content.values())
     return is_nested and find_column(list(content), FILE_COLUMNS) is not None
@@ -129,22 +137,22 @@ def _coco(content: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def _of_records(path: Path, records: Iterable[tuple[int, dict[str, Any]]]) -> Grid:
-    flat = [(line, _flattened(record)) for line, record in records]
+    flat = [(line, flattened(record)) for line, record in records]
     uses = Counter(key for _, record in flat for key in record)
     rows = [(line, [cell_text(record.get(key)) for key in uses]) for line, record in flat]
     partial = frozenset(key for key, count in uses.items() if count < len(flat))
     return Grid(path, {"": [(0, list(uses)), *rows]}, partial=partial)
 
 
-def _flattened(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def flattened(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """A field within a field is the column `outer.inner`. A list of objects gives a list for each of their fields."""
     flat: dict[str, Any] = {}
     for key, value in record.items():
         if isinstance(value, dict) and "path" not in value:
-            flat |= _flattened(value, f"{prefix}{key}.")
+            flat |= flattened(value, f"{prefix}{key}.")
         elif isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
             for item in value:
-                for name, inner in _flattened(item, f"{prefix}{key}.").items():
+                for name, inner in flattened(item, f"{prefix}{key}.").items():
                     listed = flat.setdefault(name, [])
                     listed += [part for part in (inner if isinstance(inner, list) else [inner]) if part not in listed]
         else:

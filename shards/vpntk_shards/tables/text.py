@@ -1,34 +1,42 @@
 """Tables of separated text."""
 
 import csv
+import gzip
 import io
 import re
+import zlib
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
 from ..errors import ShardError
-from ..limits import check_file_size
+from ..limits import MAX_FILE_BYTES, check_file_size, refuse_special_file
 from ..names import composed
 from .base import HEADER_LINES, Column, Header, Row, Table, find_column, trimmed
 
 SEPARATORS = ",;\t|"
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+# How xlsx, xls and Parquet files start.
+_OTHER_TABLES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1")
 
 
 def read_lines(path: Path) -> list[str]:
     from charset_normalizer import from_bytes
 
+    refuse_special_file(path)
     try:
         check_file_size(path, path.stat().st_size)
-        data = path.read_bytes()
-    except OSError as error:
-        raise ShardError(f"Cannot read the table {path}: {error.strerror}. Check its path.") from error
-    readings = from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=100.0)
-    # Valid UTF-8 is no accident, however odd its words look.
-    text = min(readings, key=lambda reading: "utf_8" not in reading.could_be_from_charset, default=None)
-    if text is None or data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1")):
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise ShardError(f"Cannot read the table {path}: {cause}. Check its path, or restore it.") from error
+    check_file_size(f"{path}, unpacked,", len(data))
+    # With one letter to judge by, it takes the first encoding in which all bytes are valid, however odd the words look.
+    text = from_bytes(data, 1, 1, threshold=100, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
+    if text is None or data.startswith(_OTHER_TABLES):
         raise ShardError(f"{path} is not a text table. Save it as CSV in UTF-8, or as .xlsx, .jsonl or .parquet.")
-    # One row in another encoding would change how the letters of all others are read.
+    # This guards the guarantee: one row in another encoding would change how the letters of all others are read.
     if text.encoding == "cp1252" and any(_is_utf_8(line) for line in data.splitlines() if not line.isascii()):
         raise ShardError(f"{path} has some lines in UTF-8 and others in another encoding. Save all of it as UTF-8.")
     return list(io.StringIO(composed(str(text)), newline=None))

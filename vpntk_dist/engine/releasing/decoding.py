@@ -17,6 +17,7 @@ from queue import SimpleQueue
 
 import numpy as np
 import torch
+import webdataset  # noqa: F401 (loaded once here, and not again by each forked worker)
 
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.machine import cores_per_rank
@@ -57,7 +58,7 @@ def _decode(shards: ShardSet, block: int, canvas: np.ndarray) -> Columns:
     sides = np.zeros(len(samples), np.int32)
     for row, sample in enumerate(samples):
         side = 0
-        if (pixels := decode_square(sample.data, canvas.shape[1])) is not None:
+        if (pixels := decode_square(sample.data, canvas.shape[1], shards.manifest.fit)) is not None:
             side = sides[row] = len(pixels)
             canvas[row, :side, :side] = pixels
         canvas[row, side:] = canvas[row, :side, side:] = 0

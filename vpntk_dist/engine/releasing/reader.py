@@ -270,12 +270,14 @@ def _samples(batch: Batch) -> Tensors:
     return {key: column[: batch.count] for key, column in columns.items()}
 
 
-def decode_images(stored: Sequence[bytes | None], size: int, device: torch.device) -> tuple[Tensor, list[bool]]:
-    """Images [n, 3, size, size] in [0, 1], and whether each could be read."""
+def decode_images(
+    stored: Sequence[bytes | None], size: int, device: torch.device, fit: str = "auto"
+) -> tuple[Tensor, list[bool]]:
+    """Images [n, 3, size, size] in [0, 1], and whether each could be read. `fit` is their manifest's or release's."""
     canvas = torch.zeros(len(stored), size, size, 3, dtype=torch.uint8)
     rows = canvas.numpy()
     sides = [0] * len(stored)
-    for row, pixels in enumerate(in_threads(lambda data: decode_square(data, size) if data else None, stored)):
+    for row, pixels in enumerate(in_threads(lambda data: decode_square(data, size, fit) if data else None, stored)):
         if pixels is not None:
             side = sides[row] = len(pixels)
             rows[row, :side, :side] = pixels
