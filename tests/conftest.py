@@ -17,6 +17,7 @@ def sealed(tmp_path_factory):
         patch.setenv("OMP_NUM_THREADS", "1")
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("user-cache")))
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("user-state")))
+        patch.setenv("VPNTK_PUBLIC_WEIGHTS", str(tmp_path_factory.getbasetemp()))  # The tests' own weights are random.
         yield
 
 

@@ -18,9 +18,9 @@ from vpntk_dist.engine.drawing.features_file import FeatureSet
 from vpntk_dist.engine.views import unit
 from vpntk_dist.evaluation.image_sets import feature_rows
 from vpntk_dist.release.release import Release
-from vpntk_shards import image_files, open_shards, pack, write_folders
+from vpntk_shards import image_files, open_shards, write_folders
 
-PAINTER = ("--preset", "painter", "--size", 8, "--extractor", "none", "--classes", ",".join(CLASSES))
+PAINTER = ("--preset", "two-rounds", "--size", 8, "--extractor", "none", "--classes", ",".join(CLASSES))
 RUN = ("--epsilon", 1, *PAINTER, "--steps", 1, "--count", 9, "--bank", 4)
 
 
@@ -127,12 +127,9 @@ def test_damage_and_edits_are_noticed(kind, file, old, new, vpntk, release_of, t
         assert f"{file} is missing, damaged or edited" in vpntk(*words, tmp_path / kind, status=2)
 
 
-def test_the_custodian_is_told_of_patients_and_copies_before_the_charge(vpntk, scans, tmp_path, caplog):
-    for number in range(5):
-        shutil.copy(image_files(scans / "red")[0], scans / f"red/copy-{number}.png")
-    pack(scans, tmp_path / "shards", classes=CLASSES)
-    vpntk("embed", tmp_path / "shards", "--epsilon", 1, "--preset", "dp-merf", "--size", 2, "--dry-run")
-    assert "not each person" in caplog.text and "is there 6 times" in caplog.text and "--copies-as-one" in caplog.text
+def test_the_custodian_is_told_that_an_image_is_not_a_person(vpntk, shards, caplog):
+    vpntk("embed", shards, "--epsilon", 1, "--preset", "dp-merf", "--size", 2, "--dry-run")
+    assert "not each person" in caplog.text
 
 
 @pytest.mark.parametrize("format", ["shards", "folders"])

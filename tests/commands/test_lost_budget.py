@@ -56,7 +56,7 @@ def test_deleting_the_shards_does_not_delete_their_ledger(embed):
 
 
 def test_an_old_copy_of_a_ledger_forgets_nothing(embed):
-    embed(packed("shards"))
+    embed(packed("shards"), "--budget", 3)
     shutil.copytree("shards", "backup")
     embed("shards")
     assert embed("backup")["releases"] == 3 and embed("shards")["releases"] == 4
@@ -64,7 +64,7 @@ def test_an_old_copy_of_a_ledger_forgets_nothing(embed):
 
 @pytest.mark.parametrize("remembered", [True, False])
 def test_a_deleted_ledger_is_not_made_anew(remembered, embed, tmp_path):
-    embed(packed("shards", ledger="book.json"))
+    embed(packed("shards", ledger="book.json"), "--budget", 2)
     (tmp_path / "book.json").unlink()
     if not remembered:
         shutil.rmtree(register.folder())
@@ -79,13 +79,13 @@ def test_another_ledger_takes_a_recorded_fresh_start(named, embed, vpntk):
     first = embed(packed("shards", ledger=named))["ledger"]
     assert "--fresh-ledger" in embed("shards", "--ledger", "other.json", status=2)
     assert "never emptied" in embed("shards", "--fresh-ledger", "a new study", status=2)
-    assert embed("shards", "--ledger", "other.json", "--fresh-ledger", "a new study")["releases"] == 1
+    assert embed("shards", "--ledger", "other.json", "--fresh-ledger", "a new study", "--budget", 2)["releases"] == 1
     assert [vpntk("inspect", path)["events"][0]["reason"] for path in (first, "other.json")] == ["a new study"] * 2
     assert embed("shards", "--ledger", "other.json")["releases"] == 2 and embed(packed("again"))["releases"] == 3
 
 
 def test_the_total_stands_beside_the_ledgers_delta(embed):
-    embed(packed("shards"))
+    embed(packed("shards"), "--budget", 2)
     result = embed("shards", "--delta", 1e-9)
     assert (result["delta"], result["ledger_delta"]) == (1e-9, 1e-5)
     page = Path(result["release"], "PRIVACY.md").read_text()
@@ -93,7 +93,8 @@ def test_the_total_stands_beside_the_ledgers_delta(embed):
 
 
 def test_a_resumed_embed_pays_once_in_another_precision_and_folder(vpntk, shards, tmp_path, extractor, monkeypatch):
-    words, sum_round = ("--epsilon", 1, "--preset", "painter", "--size", 8, "--extractor", extractor), rounds.sum_round
+    words = ("--epsilon", 1, "--preset", "two-rounds", "--size", 8, "--extractor", extractor)
+    sum_round = rounds.sum_round
 
     def stopping(reader, round, *rest):
         if round:
@@ -153,5 +154,5 @@ def test_shards_on_a_read_only_disk(embed, tmp_path, monkeypatch):
 
 def test_too_many_classes_are_refused_at_once(vpntk, tmp_path):
     shards = make_shards(tmp_path / "shards", 3, [str(number) for number in range(1000)])
-    message = vpntk("embed", shards, "--out", tmp_path / "out", "--epsilon", 1, "--preset", "painter", status=2)
+    message = vpntk("embed", shards, "--out", tmp_path / "out", "--epsilon", 1, "--preset", "two-rounds", status=2)
     assert "at most 200 classes" in message and not charges(shards)

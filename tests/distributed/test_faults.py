@@ -38,14 +38,14 @@ def test_a_killed_rank_leaves_no_release_and_the_rerun_a_whole_one(rank, place, 
     assert len(charges(shards)) == in_all and not list(shards.glob(".partial*"))
 
 
-def test_the_default_preset_goes_on_after_two_kills_on_other_ranks(tmp_path):
+def test_the_images_preset_goes_on_after_two_kills_on_other_ranks(tmp_path):
     """Once among the rounds of appearance, and once among the classifier's steps.
 
     Each round adapts to the noise before it, so a round that was resumed wrongly leaves more than noise over.
     """
     shards = make_shards(tmp_path / "shards", 30, shard_size=10)
     out = tmp_path / "release"
-    options = {"epsilon": 1000, "size": 8, "workers": 0}
+    options = {"epsilon": 1000, "preset": "images", "size": 8, "workers": 0}
     saved = {}
     for ranks, victim, call in [(2, 1, 4), (1, 0, 20)]:
         statuses = on_ranks(ranks, killed, victim, SUM_ROUND, call, embed, shards, out, **options)
@@ -72,9 +72,11 @@ def test_a_resumed_pass_reads_only_what_is_left(tmp_path, monkeypatch):
     assert rounds[0] == [4, 5] and not partial.exists()
 
 
-@pytest.mark.parametrize(("outputs", "more", "made"), [("abc", [], 3), ("abc", ["--budget", 1.5], 2), ("aa", [], 1)])
+@pytest.mark.parametrize(
+    ("outputs", "more", "made"), [("abc", [], 1), ("abc", ["--budget", 1.5], 2), ("aa", ["--budget", 2], 1)]
+)
 def test_runs_at_once_on_one_ledger(outputs, more, made, shards, tmp_path):
-    words = ["embed", shards, "--epsilon", 1, "--preset", "painter", "--size", 8, "--extractor", "none", *more, "--out"]
+    words = ["embed", shards, "--epsilon", 1, "--preset", "dp-merf", "--size", 2, *more, "--out"]
     statuses = finish([process for name in outputs for process in start(1, command, *words, tmp_path / "out" / name)])
     assert sorted(statuses) == [0] * made + [2] * (len(outputs) - made)
     assert len(charges(shards)) == len(list((tmp_path / "out").iterdir())) == made
@@ -82,7 +84,7 @@ def test_runs_at_once_on_one_ledger(outputs, more, made, shards, tmp_path):
 
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_killed_fit_goes_on_with_other_ranks(rank, release_of, tmp_path):
-    release, options = release_of("painter"), {"steps": 6, "checkpoint_every": 2, "batch_size": 24, "lr": 1e-3}
+    release, options = release_of("two-rounds"), {"steps": 6, "checkpoint_every": 2, "batch_size": 24, "lr": 1e-3}
     place = "vpntk_dist.engine.fitting.training:Trainer.step"
     assert all(on_ranks(2, killed, rank, place, 4, fit, release, tmp_path / "model", **options))
     # It would be killed again if it took more than the four steps that are left.

@@ -42,7 +42,7 @@ def test_both_back_ends_give_the_same_sums(shards, extractor):
 def test_images_are_decoded_once_for_two_rounds_and_not_at_all_with_a_cache(shards, tmp_path, extractor, monkeypatch):
     decoded, decode = [], decoding.decode_square
     monkeypatch.setattr(decoding, "decode_square", lambda *image: decoded.append(1) or decode(*image))
-    options = {"epsilon": 1, "preset": "features", "size": 8, "extractor": extractor, "workers": 0}
+    options = {"epsilon": 1, "preset": "features", "size": 8, "extractor": extractor, "workers": 0, "budget": 2}
     for name, cache, total in [("a", None, 60), ("b", tmp_path / "cache", 120), ("c", tmp_path / "cache", 120)]:
         embed(shards, tmp_path / name, cache=cache, **options)
         assert len(decoded) == total
@@ -103,13 +103,13 @@ def test_a_full_disk_at_any_write_leaves_a_charged_release_or_none(shards, tmp_p
     for room in range(100):
         out, before, writes = tmp_path / str(room), len(charges(shards)), iter(range(room))
         try:
-            embed(shards, out, epsilon=1, **SMALL)
+            embed(shards, out, epsilon=1, budget=1000, **SMALL)
             break
         except OSError:
             writes = iter(range(100))
             if not out.exists():
-                embed(shards, out, epsilon=1, **SMALL)
-        assert Release.load(out).classes and 1 <= len(charges(shards)) - before <= 2
+                embed(shards, out, epsilon=1, budget=1000, **SMALL)
+        assert Release.load(out).classes and len(charges(shards)) - before <= 1
     assert 15 < room < 99
 
 
@@ -133,6 +133,6 @@ def test_each_image_form_embeds_like_its_plain_form(backend, tmp_path):
     for number, (name, (image, options)) in enumerate(forms.items()):
         (tmp_path / "source" / str(number)).mkdir(parents=True)
         image.save(tmp_path / "source" / str(number) / name, **options)
-    pack(tmp_path / "source", tmp_path / "shards")
+    pack(tmp_path / "source", tmp_path / "shards", keep=["copies"])
     sums = exact_sums(tmp_path / "shards", "dp-hp", backend=backend)["sum"]
     assert sums[0].norm() > 0.5 and torch.allclose(sums, sums[:1], atol=1e-7)

@@ -40,7 +40,7 @@ def chain(count):
 def test_a_new_preset_gives_the_same_sums_on_one_and_three_ranks(added, tmp_path):
     shards = make_shards(tmp_path / "shards", shard_size=10)
     for ranks in (1, 3):
-        options = {"epsilon": 1e8, "preset": "three-rounds"}
+        options = {"epsilon": 4e7, "budget": 1e8, "preset": "three-rounds"}
         assert on_ranks(ranks, with_presets, added, embed, shards, tmp_path / str(ranks), **options) == [0] * ranks
     one, three = (Release.load(tmp_path / name) for name in "13")
     assert len(one.recipe.rounds) == 3 and one.sums["third"].abs().max() > 0.1
@@ -103,20 +103,13 @@ def test_a_killed_run_goes_on_at_its_round_and_keeps_its_noise(added, shards, tm
     assert len(charges(shards)) == 1
 
 
-def test_a_round_that_was_saved_and_lost_is_paid_for_again(added, shards, tmp_path):
-    options, place = {"epsilon": 1, "preset": "three-rounds"}, "vpntk_dist.engine.releasing.rounds.sum_round"
-    on_ranks(1, killed, 0, place, 3, with_presets, added, embed, shards, tmp_path / "out", **options)
-    next(shards.glob(".partial-*/*-1.safetensors")).unlink()
-    assert embed(shards, tmp_path / "out", **options).releases == 2
-
-
 def network(shape):
     return nn.Sequential(nn.Conv2d(shape[0], 4, 3), nn.Tanh(), nn.Flatten(), nn.Linear(4 * (shape[1] - 2) ** 2, 1))
 
 
 def test_the_users_own_network(shards, tmp_path, monkeypatch):
     monkeypatch.setattr("support.own_network", network, raising=False)
-    options = {"epsilon": 1000, "preset": "dp-ntk", "size": 4}
+    options = {"epsilon": 1000, "preset": "dp-ntk", "size": 4, "weights_are_public": True}
     with pytest.raises(UserError, match="--ntk-network support:nothing cannot be used"):
         embed(shards, tmp_path / "release", ntk_network="support:nothing", **options)
     embed(shards, tmp_path / "release", ntk_network="support:own_network", **options)

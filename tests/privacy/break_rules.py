@@ -14,7 +14,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 #: The test, the file, its text, and what breaks it.
 FAULTS = [
-    ("rule_1 and torch-painter", "engine/views.py", "return mean_sums(self.", "return 1.001 * mean_sums(self."),
+    ("rule_1 and torch-dp-merf", "engine/views.py", "return mean_sums(self.", "return 1.001 * mean_sums(self."),
     ("rule_2_each", "engine/releasing/reader.py", 'len(block["labels"]), size', 'len(block["labels"]) - 1, size'),
     ("rule_2_a_block", "engine/releasing/private_pass.py", "if not (tally.visits == 1).all() or ", "if "),
     ("rule_2_a_person and pearl", "engine/releasing/private_pass.py", 'if unit == "image":', "if True:"),
@@ -23,11 +23,19 @@ FAULTS = [
     ("rule_4", "engine/releasing/job.py", "add_noise(t.numpy(),", "add_noise(add_noise(t.numpy(), 1),"),
     ("rule_5_two", "privacy/noise.py", "secrets.randbits(256)", "0"),
     ("rule_5_no", "privacy/noise.py", "np.round(noisy / step) * step", "noisy"),
-    ("rule_6_only", "commands/embed.py", "options.seed, **facts", "shards.manifest.count, **facts"),
+    ("rule_6_only", "commands/recipes.py", "options.seed, **facts", "shards.manifest.count, **facts"),
     ("rule_6_class", "privacy/custody.py", "classes_declared or options.classes_are_public", "classes"),
     ("rule_7", "engine/releasing/job.py", "self.ledger.draw(self.charge, round, self.guarantee)", "pass"),
     ("rule_8", "privacy/custody.py", "guarantee.delta >= 1 / units", "False"),
 ]
+#: The same for the safe defaults.
+DEFAULTS = [
+    ("first_release_sets", "privacy/ledger.py", "if not _fits(total, budget):", "if False:"),
+    ("same_persons_count and False-20", "privacy/sharing.py", "if not len(pictures.persons) or ", "if True or "),
+    ("start_at_once", "privacy/ledger.py", "self._others(shared)\n", "[]\n"),
+    ("local_weights", "privacy/public_weights.py", "not (confirmed or is_listed)", "False"),
+]
+UNFINISHED = [("any_other_option", "commands/embed.py", "if not unfinished:", "if True:")]
 #: The same for what guards stored releases and accuracy.
 FAULTS += [
     ("after_a_retuning", "release/older.py", '"coefficients": 8.0', '"coefficients": 7.0'),
@@ -37,6 +45,9 @@ FAULTS += [
 ]
 #: Where the tests are, if not in `privacy/test_rules.py`.
 PLACES = {"after_a_retuning": "stored/test_stored_colour.py", "default_keeps_its_floors": "methods/test_accuracy.py"}
+PLACES |= {test: "privacy/test_safe_defaults.py" for test, *_ in DEFAULTS}
+PLACES |= {test: "privacy/test_unfinished.py" for test, *_ in UNFINISHED}
+FAULTS += DEFAULTS + UNFINISHED
 
 
 def is_caught(test, file, text, broken):

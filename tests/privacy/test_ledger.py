@@ -12,6 +12,7 @@ from vpntk_dist.privacy.ledger import Ledger
 
 def test_releases_compose_exactly(tmp_path):
     ledger, terms = Ledger(tmp_path / "ledger.json"), [Guarantee(1), Guarantee(2, 1e-7), Guarantee(0.5)]
+    ledger.limit(terms[0], 9)
     for number, guarantee in enumerate(terms):
         ledger.draw(str(number), 0, guarantee)
     expected = epsilon_for(sum(guarantee.sigma**-2 for guarantee in terms) ** -0.5, 1e-5)
@@ -57,12 +58,12 @@ def test_a_damaged_or_newer_ledger_is_never_started_afresh(shards, tmp_path, tex
 
 def test_the_total_is_stated_at_the_ledgers_delta(tmp_path):
     ledger = Ledger(tmp_path / "ledger.json")
-    ledger.create(Guarantee(1, 1e-7))
+    ledger.limit(Guarantee(1, 1e-3), 9)
     for round in range(50):
-        ledger.draw("a", round, Guarantee(1, 1e-3))
-    for totals in ledger.totals(), ledger.preview(Guarantee(1, 1e-3), None):
-        assert (totals["ledger_delta"], totals["releases"]) == (1e-7, 1)
-        assert totals["epsilon_spent"] == pytest.approx(epsilon_for(Guarantee(1, 1e-3).sigma, 1e-7))
+        ledger.draw("a", round, Guarantee(1, 1e-2))
+    for totals in ledger.totals(), ledger.preview(Guarantee(1, 1e-2), None):
+        assert (totals["ledger_delta"], totals["releases"]) == (1e-3, 1)
+        assert totals["epsilon_spent"] == pytest.approx(epsilon_for(Guarantee(1, 1e-2).sigma, 1e-3))
 
 
 def test_creating_a_ledger_again_keeps_its_charges_and_events(tmp_path, monkeypatch):

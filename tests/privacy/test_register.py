@@ -1,27 +1,28 @@
 """The same images find their ledger, a charge gives one release, and nothing public shows either."""
 
 import errno
-import json
+import secrets
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
-from support import CLASSES, charges, pictures
+from support import CLASSES, SMALL, charges, pictures
 from vpntk_dist import UserError, embed, fit, inspect, merge
 from vpntk_dist.engine.releasing import job
-from vpntk_dist.privacy import counts, register
+from vpntk_dist.privacy import register
 from vpntk_dist.privacy.calibration import Guarantee
 from vpntk_dist.privacy.ledger import Ledger
 from vpntk_dist.privacy.ledger_search import find_ledger
 from vpntk_dist.release.release import Release
-from vpntk_shards import open_shards, write_folders, write_shards
+from vpntk_shards import open_shards, shard_hashes, write_folders, write_shards
 
 TINY = {"epsilon": 1, "preset": "dp-merf", "size": 2}
-TWO_ROUNDS = {"epsilon": 1, "preset": "painter", "size": 4, "extractor": "none"}
+TWO_ROUNDS = SMALL | {"epsilon": 1, "size": 4, "budget": 2}
 PICTURES = list(pictures(700, size=4))
 
 
@@ -36,12 +37,12 @@ def packed(name, rows):
     return Path(name)
 
 
-def spend(shards, budget=None, **options):
+def spend(shards, budget=None):
     """A charge, without the work of a release."""
-    ledger = find_ledger(open_shards(shards), None, Guarantee(1), **options)
+    ledger = find_ledger(open_shards(shards), None, Guarantee(1))
     if budget:
         ledger.limit(Guarantee(1), budget)
-    ledger.draw(f"{shards}-{ledger.totals()['releases']}", 0, Guarantee(1))
+    ledger.draw(secrets.token_hex(), 0, Guarantee(1))
     return ledger
 
 
@@ -54,11 +55,12 @@ def test_every_subset_finds_the_spent_budget_with_the_shards_gone():
     assert spend(packed("new", range(600, 700))).totals()["releases"] == 1
 
 
-def test_a_few_shared_images_keep_their_budget_and_a_refusal_ties_no_others(caplog):
+def test_a_few_shared_images_keep_their_budget_and_a_refusal_ties_no_others():
     first = spend(packed("first", range(100)), budget=1.5)
-    assert spend(packed("second", range(98, 200))).totals()["releases"] == 1
-    assert "2 of these images were also charged" in caplog.text
-    with pytest.raises(UserError, match=r"ε = 1\.835, past the budget of 1\.5"):
+    with pytest.raises(UserError, match=r"also charged.*--budget 1\.47"):
+        spend(packed("second", range(98, 200)))
+    assert spend("second", budget=2).totals()["releases"] == 1
+    with pytest.raises(UserError, match=r"to 1\.835, past its budget of 1\.5"):
         spend("second")
     first.limit(Guarantee(1), 1)
     with pytest.raises(UserError, match="budget"):
@@ -82,6 +84,9 @@ def test_a_register_without_a_sound_index_makes_one_or_uses_the_sketch(loss):
     shutil.rmtree("all")
     with pytest.raises(UserError, match="past its budget"):
         spend(packed("large-part", range(100)))
+    beyond = int(shard_hashes(open_shards("large-part")).content.argmax())
+    with pytest.raises(UserError, match="Too little is left"):
+        spend(packed("beyond-the-sketch", [beyond]))
 
 
 def test_packings_that_start_at_once_share_a_ledger():
@@ -94,13 +99,16 @@ def test_packings_that_start_at_once_share_a_ledger():
 
 @pytest.mark.parametrize("text", ["", "{", '{"kind": "ledger", "format_version": 2}'])
 def test_a_damaged_copy_blocks_only_its_own_images_until_their_ledger_mends_it(text):
-    first = spend(packed("first", range(30)))
+    first = spend(packed("first", range(30)), budget=2)
     register.file_of(first.id).write_text(text)
     assert spend(packed("unrelated", range(30, 60))).totals()["releases"] == 1
     with pytest.raises(UserError, match="is damaged, and it counted"):
         spend(packed("again", range(30)))
     spend("first")
     assert spend("again").totals()["releases"] == 3
+    register.file_of("unindexed").write_text(text)
+    with pytest.raises(UserError, match="is damaged, and it may have counted"):
+        spend(packed("unknown", range(60, 70)))
 
 
 def test_a_fresh_start_of_a_part_leaves_the_whole_with_its_ledger():
@@ -117,12 +125,13 @@ def test_nothing_public_shows_an_overlap_with_an_earlier_set(earlier_shards, tmp
     public, private = [], []
     for shared in (1, 2):  # Of 20: one image decides whether the sets count as the same.
         monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / f"state-{shared}"))
-        embed(packed(f"old-{shared}", range(20)), f"first-{shared}", **TINY, delta=1e-7, fresh_ledger="a new study")
+        old = packed(f"old-{shared}", range(20))
+        embed(old, f"first-{shared}", **TINY, delta=1e-7, budget=9, fresh_ledger="a new study")
         if earlier_shards == "deleted":
             shutil.rmtree(f"old-{shared}")
         new = packed(f"new-{shared}", range(20 - shared, 40 - shared))
         for out in (f"second-{shared}", f"third-{shared}"):
-            made = embed(new, out, **TINY)
+            made = embed(new, out, **TINY, budget=3)
             page = Path(out, "PRIVACY.md").read_text().replace(made.id, "")
             public.append(page + str(inspect(out)["record"]["ledger"]))
         private.append(made.releases)
@@ -158,12 +167,14 @@ def test_of_two_copies_of_a_job_only_one_is_finished_on_its_charge(ledger, monke
     named = {"ledger": "shards/ledger.json"} if ledger == "shared" else {}
     if named:
         Path("copy/ledger.json").unlink()
-    first = embed("shards", "first", **TWO_ROUNDS)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Release, "save", Mock(side_effect=KeyboardInterrupt))
+        embed("shards", "first", **TWO_ROUNDS)
+    shutil.rmtree(next(Path("shards").glob(".partial-*")))  # As if it lay on another machine.
     with pytest.raises(UserError, match="a copy of these shards went on"):
         embed("copy", "second", **TWO_ROUNDS, **named)
     shutil.rmtree(next(Path("copy").glob(".partial-*")))
-    second = embed("copy", "second", **TWO_ROUNDS, **named)
-    assert (first.releases, second.releases) == (1, 2) and first.id != second.id
+    assert embed("copy", "second", **TWO_ROUNDS, **named).releases == 2
 
 
 def test_a_permit_seals_one_result():
@@ -213,19 +224,3 @@ def test_a_merged_release_checks_the_generator_against_each_site():
         np.save(place, np.ones((1, 4)))
         with pytest.raises(UserError, match=message):
             fit("merged", "model", generator=f"icgan:weights?instances={place}", steps=0)
-
-
-@pytest.mark.parametrize(("adjacency", "moves"), [("replace", 2), ("add-remove", 2**0.5)])
-def test_counts_are_charged_to_the_test_images_and_noised_for_all_tables(adjacency, moves):
-    test = open_shards(packed("test", range(4)))
-    guarantee = Guarantee(1e4, adjacency=adjacency)
-    judged = [(np.array([0, 0, 1, 2]), np.array([0, 1, 1, -1])), (np.array([0, 0, 1, 2]), np.array([0, 0, 0, 0]))]
-    counts.counts_ledger(test, guarantee, write=False)
-    assert not Path("test/ledger.json").exists()
-    noisy = counts.release_counts(test, judged, 40, guarantee)
-    exact = np.zeros((2, 40, 40))
-    exact[0, :2, :2] = [[1, 1], [0, 1]]
-    exact[1, :3, 0] = [2, 1, 1]
-    assert noisy.noise_std == pytest.approx(moves * guarantee.sigma) and (noisy.tables.round() == exact).all()
-    assert (noisy.tables - exact).std() == pytest.approx(noisy.noise_std, rel=0.1)
-    assert [charge["id"] for charge in charges(Path("test"))] == [noisy.record["id"]] and json.dumps(noisy.record)

@@ -99,7 +99,7 @@ def test_rule_5_two_releases_differ_by_exactly_the_calibrated_noise(adjacency, s
         for seed in (random.seed, np.random.seed, torch.manual_seed):
             seed(0)
         options = {"preset": "paper", "size": 8, "extractor": extractor, "adjacency": adjacency}
-        embed(shards, tmp_path / name, epsilon=1, seed=0, **options)
+        embed(shards, tmp_path / name, epsilon=1, seed=0, budget=2, **options)
         releases.append(flat(Release.load(tmp_path / name).sums))
     std = 3.7306316348 * (2 if adjacency == "replace" else 1)
     exact, tolerance = flat(exact_sums(shards, "paper", extractor)), 6 / math.sqrt(len(releases[0]))
@@ -121,7 +121,7 @@ def test_rule_6_only_noisy_values_leave(tmp_path, extractor):
         write_folders(pictures(count, 2, seed=count), source, CLASSES)
         pack(source, tmp_path / f"{name}-shards", classes=CLASSES)
         out = tmp_path / f"{name}-public"
-        embed(tmp_path / f"{name}-shards", out / "release", epsilon=1, size=8, extractor=extractor)
+        embed(tmp_path / f"{name}-shards", out / "release", epsilon=1, preset="images", size=8, extractor=extractor)
         fit(out / "release", out / "model", steps=1, batch_size=12)
         sample(out / "model", out / "synthetic", count=5)
         for file in out.glob("*/*"):

@@ -10,7 +10,8 @@ from vpntk_dist.common.storage import FORMAT_VERSION, Json, read_json
 from vpntk_dist.privacy.ledger import Ledger
 from vpntk_dist.privacy.ledger_search import known_ledgers
 from vpntk_dist.privacy.statement import stated_guarantee
-from vpntk_shards import open_shards
+from vpntk_dist.privacy.unfinished import PaidJob, jobs_of, paid_jobs
+from vpntk_shards import ShardError, open_shards
 
 _DESCRIPTIONS = {
     "release.json": "release",
@@ -35,7 +36,7 @@ def _describe(path: str | Path) -> Json:
     if place.is_file():
         with suppress(UserError):
             return read_json(place, "plan")
-        return Ledger(place).summary()
+        return Ledger(place).summary() | _unfinished(jobs_of(Ledger(place)))
     for name, kind in _DESCRIPTIONS.items():
         if (place / name).exists():
             description = read_json(place / name, kind)
@@ -46,11 +47,11 @@ def _describe(path: str | Path) -> Json:
     if "://" in str(path) or (place / "manifest.json").exists():
         return _shards(path)
     if (place / run_folder.RECORD).exists():
-        return run_folder.RunFolder(place).describe()
+        return run_folder.RunFolder(place).describe() | _unfinished_in(place)
     for record, kind in (("sweep.json", "sweep"), ("compare.json", "comparison")):
         if (place / "private" / record).exists():
             made = sorted(output.name for output in (place / "public").glob("[!.]*") if output.is_dir())
-            return {"kind": kind, "format_version": FORMAT_VERSION, "done": made}
+            return {"kind": kind, "format_version": FORMAT_VERSION, "done": made} | _unfinished_in(place)
     cause = "is nothing that vpntk wrote" if place.exists() else "does not exist"
     raise UserError(f"{path} {cause}. Give shards, a release, a model, a synthetic set, a run or a ledger.")
 
@@ -82,4 +83,17 @@ def _shards(path: str | Path) -> Json:
         "persons": manifest.persons,
         "tars": len(manifest.shards),
         "ledger": {"path": str(ledger), **Ledger(ledger).totals()} if ledger.exists() else None,
-    }
+    } | _unfinished(paid_jobs(shards, ledger))
+
+
+def _unfinished_in(out: Path) -> Json:
+    """For the folder of a run, a sweep or a comparison, which has its shards on the private side."""
+    jobs = []
+    for manifest in (out / "private").rglob("manifest.json"):
+        with suppress(ShardError):
+            jobs += paid_jobs(open_shards(manifest.parent))
+    return _unfinished(jobs)
+
+
+def _unfinished(jobs: list[PaidJob]) -> Json:
+    return {"unfinished": sorted(set(map(str, jobs)))} if jobs else {}

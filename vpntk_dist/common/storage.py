@@ -77,10 +77,25 @@ def sync(path: Path) -> None:
 
 
 def require_new(out: Path) -> None:
-    """Refuse an output that exists (an empty folder will do) or that cannot be made."""
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"{out} already exists, and nothing is ever overwritten. Use it as it is, or give a new --out.")
+    """Refuse an output whose place a finished file or folder could not take. An empty folder will do."""
+    if atomic.is_mount_point(out.resolve()):
+        raise UserError(
+            f"{out} is a mount point, and a finished folder cannot take its place. "
+            f"Give a new folder inside it as --out, such as {out / 'out'}."
+        )
+    _require_unused(out)
     require_writable(out.resolve().parent, f"{out} cannot be made", "--out")
+
+
+def require_empty(out: Path) -> None:
+    """The same for a folder that is filled where it stands, and so may be a new volume, which holds `lost+found`."""
+    _require_unused(out, but=["lost+found"])
+    require_writable(out, f"{out} cannot be filled", "--out")
+
+
+def _require_unused(out: Path, but: Collection[str] = ()) -> None:
+    if out.exists() and (not out.is_dir() or any(path.name not in but for path in out.iterdir())):
+        raise UserError(f"{out} already exists, and nothing is ever overwritten. Use it as it is, or give a new --out.")
 
 
 def require_writable(folder: Path, failure: str = "Nothing can be written", flag: str = "folder") -> None:

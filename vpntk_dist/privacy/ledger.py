@@ -2,9 +2,14 @@
 
 A Gaussian release is charged as its `sigma`, and such charges compose exactly: 1/σ² = Σ 1/σᵢ². Any other is charged as
 its `spends`, which `accountant` composes with the rest. Version 1 has no `spends`, `events`, `id` or `images`.
+
+There is always a budget. Unless one was given, it is the first release's ε. Where an earlier version left a ledger
+without one, it is what that ledger has spent.
 """
 
+import math
 import secrets
+import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -19,10 +24,15 @@ from vpntk_dist.common.storage import Json, read_json, write_json
 from vpntk_dist.privacy import register
 from vpntk_dist.privacy.accountant import Spend, epsilon_left, total_epsilon
 from vpntk_dist.privacy.calibration import Guarantee, check_epsilon
+from vpntk_dist.privacy.sharing import Shared, about_persons, sharing
 
 SCOPE = "A ledger knows only what was charged to it. Packings of the same people should share one (--ledger)."
 FRESH_START = "fresh start"
 LOCK_SECONDS = 60
+#: The allowance for rounding when a total meets a budget exactly.
+_ROUNDING = 1e-9
+#: What all charges that are added up must have in common.
+_TERMS = ("unit", "adjacency")
 
 
 class Ledger:
@@ -35,28 +45,30 @@ class Ledger:
         self.path = Path(path).expanduser().resolve()  # A link and its target must share one lock and one file.
         #: The id of the register's copy that stands in for a file that is gone.
         self.restores: str | None = None
-        #: The ids of other ledgers that have counted some of the images that this one is about to count.
-        self.sharing: list[str] = []
+        #: The set that it is about to count.
+        self.pictures: register.Pictures | None = None
+        #: Whether that set starts afresh, apart from every other ledger.
+        self.is_fresh = False
         #: The path that the custodian's words lead to. It differs from `path` where the pictures led elsewhere.
         self.declared: Path | None = self.path
         #: What new charges are marked with where the pictures, and not those words, chose this ledger.
         self.account: str | None = None
+
+    def __getstate__(self) -> Json:
+        """Only rank 0 charges, so the other ranks are not sent the hashes."""
+        return vars(self) | {"pictures": None}
 
     @property
     def id(self) -> str | None:
         """None for a file that is missing, or of version 1."""
         return read_json(self.path, "ledger").get("id") if self.path.exists() else self.restores
 
-    def create(self, guarantee: Guarantee, pictures: register.Pictures | None = None) -> None:
-        """Write the ledger, and add a set that it is about to count. One that exists keeps all it holds."""
+    def create(self, guarantee: Guarantee) -> None:
+        """Write the ledger, and list the set that it is about to count. One that exists keeps all it holds."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with self._locked():
             state = self._read_for(guarantee, None)
-            if _is_blank(state):
-                state["delta"] = guarantee.delta
-            if pictures is not None:
-                register.keep_pictures(state.setdefault("id", _new_id()), pictures)
-                state["images"] = _union(state.get("images", []), [pictures.entry()])
+            self._list_pictures(state)
             self._write(state)
 
     def record(self, event: str, reason: str, replaces: Sequence[str] = ()) -> None:
@@ -67,15 +79,19 @@ class Ledger:
             state["events"].append({"time": _now(), "event": event, "reason": reason})
             self._write(state | ({"replaces": list(replaces)} if replaces else {}))
 
-    def admit(self, guarantee: Guarantee, spends: Sequence[Spend] = ()) -> None:
-        """Refuse a release that this ledger would not take. Changes nothing."""
-        self._append(self._read_for(guarantee, None), "", guarantee, spends)
+    def admit(self, guarantee: Guarantee, spends: Sequence[Spend] = (), budget: float | None = None) -> None:
+        """Refuse a release, or else the given spends, if this ledger would. Changes nothing."""
+        if refusal := self._refusal(self._read_for(guarantee, budget), guarantee, spends):
+            raise UserError(refusal)
 
     def preview(self, guarantee: Guarantee, budget: float | None, spends: Sequence[Spend] = ()) -> Json:
         """The totals now, and what a release, or else the given spends, would make of them. Changes nothing."""
         state = self._read_for(guarantee, budget)
-        more = spends or [Spend(guarantee.sigma)]
-        return _totals(state) | {"epsilon_after": _spent(state, more), "within_budget": not self._refusal(state, more)}
+        return self._totals(state | {"budget": _budget(state) or guarantee.epsilon}) | {
+            "epsilon_after": _spent(state, spends or [Spend(guarantee.sigma)]),
+            "within_budget": not self._refusal(state, guarantee, spends),
+            "budget_is_set": state["budget"] is not None,
+        }
 
     def limit(self, guarantee: Guarantee, budget: float) -> None:
         """Set the budget, or lower it."""
@@ -86,6 +102,7 @@ class Ledger:
         """Permit one draw of noise. Round 0 pays for the whole release, and no round is permitted twice.
 
         A release that is not one Gaussian mechanism gives its `spends`, which are charged in place of its σ.
+        Every ledger is locked meanwhile, so no other can take a charge for the same units unseen.
         """
         with self._locked():
             state = self._read_for(guarantee, None)
@@ -119,11 +136,18 @@ class Ledger:
     def sealed(self, charge: str) -> list[str]:
         return _entry(self.state(), charge).get("rounds", [])
 
+    def finish(self, charge: str) -> None:
+        """Record that a charge's result is written, so that no leftover of its job is taken for an unfinished one."""
+        with self._locked():
+            state = self.state()
+            _entry(state, charge)["done"] = True
+            self._write(state)
+
     def public_record(self, charge: str) -> Json:
         """What a statement needs in order to be signed. None of it depends on the images.
 
         So its total covers the charges of one account: those made from the same shards, or with the same --ledger.
-        The whole total would show that some other set of images overlaps with these.
+        The whole total would show that some other set of images overlaps with these. The ceiling covers them all.
         """
         state = self.state()
         account = _entry(state, charge).get("account")
@@ -131,6 +155,9 @@ class Ledger:
         delta = charges[0]["delta"]
         epsilon = _spent(state | {"charges": charges, "delta": delta})
         total = {"epsilon": epsilon, "delta": delta, "releases": len(charges)}
+        budget = state["budget"]
+        ceiling = budget if budget is not None and _fits(_spent(state), budget) else _spent(state)
+        total["ceiling"] = {"epsilon": ceiling, "delta": max(delta, state["delta"])}
         for event in state["events"]:
             if event["event"] == FRESH_START and account is None:
                 total["fresh_start"] = event["time"].partition("T")[0]
@@ -144,19 +171,17 @@ class Ledger:
         self.state()
         with self._locked():
             state = self.state()
-            if state["budget"] is None or budget <= state["budget"]:
-                raise UserError(
-                    f"{self.path} has no budget below ε = {budget:g}. Set or lower one with embed --budget."
-                )
+            if budget <= (_budget(state) or 0):
+                raise UserError(f"{self.path} has no budget below ε = {budget:g}. Lower one with embed --budget.")
             _change_budget(state, budget, reason)
             self._write(state)
 
     def totals(self) -> Json:
-        return _totals(self.state())
+        return self._totals(self.state())
 
     def summary(self) -> Json:
         state = self.state()
-        return {key: value for key, value in state.items() if key != "images"} | _totals(state)
+        return {key: value for key, value in state.items() if key != "images"} | self._totals(state)
 
     def state(self) -> Json:
         copy = register.copy(self.id)
@@ -170,57 +195,103 @@ class Ledger:
         return self.restores is not None or self.path.exists()
 
     def _append(self, state: Json, charge: str, guarantee: Guarantee, spends: Sequence[Spend]) -> None:
-        if refusal := self._refusal(state, spends or [Spend(guarantee.sigma)]):
+        if refusal := self._refusal(state, guarantee, spends):
             raise UserError(refusal)
-        entry = {"id": charge, "time": _now(), "epsilon": guarantee.epsilon, "delta": guarantee.delta, "draws": 0}
-        cost: Json = {"spends": [asdict(spend) for spend in spends]} if spends else {"sigma": guarantee.sigma}
-        state["charges"].append(entry | cost | ({"account": self.account} if self.account else {}))
+        if state["budget"] is None and register.is_in_use():
+            _change_budget(state, _budget(state) or guarantee.epsilon, "the first release")
+        entry: Json = {"id": charge, "time": _now(), "epsilon": guarantee.epsilon, "delta": guarantee.delta, "draws": 0}
+        entry |= {"spends": [asdict(spend) for spend in spends]} if spends else {"sigma": guarantee.sigma}
+        if self.account:
+            entry["account"] = self.account
+        if self.pictures is not None:
+            entry["pictures"] = register.checksum(self.pictures.content)
+        self._list_pictures(state)
+        state["charges"].append(entry)
 
-    def _refusal(self, state: Json, more: Sequence[Spend]) -> str | None:
-        """Why a budget forbids these spends. An image that is in several ledgers pays in all, and has each budget."""
-        if not _within(state, more):
-            return (
-                f"This release would bring the total in {self.path} from ε = {_spent(state):.4g} to "
-                f"{_spent(state, more):.4g}, past its budget of {state['budget']:g}. Reuse an existing release, or "
-                "choose a smaller --epsilon."
-            )
-        others = [copy for copy in map(register.copy, self.sharing) if copy is not None]
-        charges = [entry for ledger in (state, *others) for entry in ledger["charges"]]
-        for ledger in (state, *others) if others else ():
-            if not _within(ledger | {"charges": charges}, more):
+    def _list_pictures(self, state: Json) -> None:
+        if self.pictures is not None:
+            register.keep_pictures(state.setdefault("id", _new_id()), self.pictures)
+            state["images"] = _union(state.get("images", []), [self.pictures.entry()])
+
+    def _sharing(self, unit: str) -> list[Shared]:
+        """Looked up anew each time, because another command may have begun a ledger for the same units since."""
+        return [] if self.pictures is None or self.is_fresh else sharing(self.pictures, unit, self.id)
+
+    def _others(self, shared: list[Shared]) -> list[Json]:
+        return [found.ledger for found in shared if found.ledger["id"] != self.id and not _is_blank(found.ledger)]
+
+    def _refusal(self, state: Json, guarantee: Guarantee, spends: Sequence[Spend]) -> str | None:
+        """Why a release is forbidden. A unit that is in several ledgers pays in all, and has the budget of each."""
+        if state["budget"] is None and not register.is_in_use():
+            return None
+        shared = self._sharing(state["unit"])
+        others = self._others(shared)
+        charges = _all_charges([state, *others])
+        places = " and ".join(other["path"] for other in others)
+        also = f"Some of these images or persons were also charged to {places}. " if others else ""
+        if any(other[name] != state[name] for other in others for name in _TERMS):
+            return f"{also}Use the same --unit and --adjacency, or pack without them.{about_persons(shared)}"
+        if guarantee.delta < state["delta"] and all(entry.get("account") != self.account for entry in state["charges"]):
+            return f"The budget of {self.path} holds at δ = {state['delta']:g}. Use --delta {state['delta']:g}."
+        for ledger in (*others, state):
+            total = _spent(ledger | {"charges": charges}, spends or [Spend(guarantee.sigma)])
+            budget = _budget(ledger) or guarantee.epsilon
+            if not _fits(total, budget):
+                path = Path(ledger["path"]) if ledger is not state else self.path
                 return (
-                    f"Some of these images were also charged to {' and '.join(copy['path'] for copy in others)}. This "
-                    f"release would bring them to ε = {_spent(ledger | {'charges': charges}, more):.4g}, past the "
-                    f"budget of {ledger['budget']:g}. Pack without them, or choose a smaller --epsilon."
+                    f"{also}This would bring the total in {path} from ε = {_spent(ledger | {'charges': charges}):.4g} "
+                    f"to {total:.4g}, past its budget of {budget:.4g}. "
+                    f"{'Pack without them' if others else 'Reuse an existing release'}, or else allow that total: "
+                    f"{_allowing(total, ledger, path, ledger is state)}.{about_persons(shared)}"
                 )
         return None
 
+    def _totals(self, state: Json) -> Json:
+        """All at the ledger's δ. `epsilon_left` is the largest ε that one more Gaussian release may have."""
+        delta = state["delta"]
+        budget = _budget(state)
+        overall = state | {"charges": _all_charges([state, *self._others(self._sharing(state["unit"]))])}
+        left = None if budget is None else epsilon_left(_spends(overall), budget, delta, state["adjacency"])
+        return {
+            "epsilon_spent": _spent(state),
+            "epsilon_overall": _spent(overall),
+            "ledger_delta": delta,
+            "releases": len(state["charges"]),
+            "budget": budget,
+            "epsilon_left": left,
+            "scope": SCOPE,
+        }
+
     def _read_for(self, guarantee: Guarantee, budget: float | None) -> Json:
-        terms = {"unit": guarantee.unit, "adjacency": guarantee.adjacency}
         empty: Json = {"budget": None, "budget_changes": [], "events": [], "charges": []}
-        state = self.state() if self._exists() else {**terms, "delta": guarantee.delta, **empty}
+        state = self.state() if self._exists() else empty
         if _is_blank(state):
-            state |= terms
-        for name, value in terms.items():
-            if state[name] != value:
+            state |= {name: getattr(guarantee, name) for name in (*_TERMS, "delta")}
+        for name in _TERMS:
+            if state[name] != getattr(guarantee, name):
                 raise UserError(
-                    f"{self.path} counts with --{name} {state[name]}, and a release with --{name} {value} cannot be "
-                    f"added to that total. Use --{name} {state[name]}."
+                    f"{self.path} counts with --{name} {state[name]}, and a release with another cannot be added to "
+                    f"that total. Use --{name} {state[name]}.{about_persons(self._sharing(guarantee.unit))}"
                 )
         if budget is not None and budget != state["budget"]:
             check_epsilon("--budget", budget)
             if state["budget"] is not None and budget > state["budget"]:
                 raise UserError(
                     f"--budget can only lower the budget of {self.path}, which is {state['budget']:g}. "
-                    "Raising it is a recorded act: vpntk budget LEDGER --raise-to EPSILON --reason TEXT."
+                    f"Raising it is a recorded act: {_allowing(budget, state, self.path, True)}."
+                    f"{about_persons(self._sharing(guarantee.unit))}"
                 )
             _change_budget(state, budget, "embed --budget")
         return state
 
     def _write(self, state: Json) -> None:
         # A file takes today's version when it changes, so that an older vpntk refuses what it would miscount.
-        state = {key: value for key, value in state.items() if key not in ("format_version", "path")}
+        state = {key: value for key, value in state.items() if key != "format_version"}
         state.setdefault("id", _new_id())
+        place = state.pop("path", self.path)
+        if self.path == register.file_of(state["id"]).resolve():  # It was named in place of a ledger that is gone.
+            register.keep(Path(place), state)
+            return
         write_json(self.path, "ledger", state)
         register.keep(self.path, state)
 
@@ -248,8 +319,8 @@ def _joined(state: Json, copy: Json) -> Json:
     return state | terms | lists | budget | {"charges": list(charges.values())}
 
 
-def _progress(entry: Json) -> tuple[int, int]:
-    return entry["draws"], len(entry.get("rounds", ()))
+def _progress(entry: Json) -> tuple[int, int, bool]:
+    return entry["draws"], len(entry.get("rounds", ())), entry.get("done", False)
 
 
 def _union(first: list[Json], second: list[Json]) -> list[Json]:
@@ -266,8 +337,27 @@ def _is_blank(state: Json) -> bool:
     return not state["charges"] and state["budget"] is None
 
 
-def _within(state: Json, more: Sequence[Spend]) -> bool:
-    return state["budget"] is None or _spent(state, more) <= state["budget"] * (1 + 1e-9)
+def _budget(state: Json) -> float | None:
+    """None before the first release, which sets it."""
+    return state["budget"] or (_spent(state) if state["charges"] else None)
+
+
+def _fits(total: float, budget: float) -> bool:
+    return total <= budget * (1 + _ROUNDING)
+
+
+def _allowing(total: float, ledger: Json, path: Path, is_charged: bool) -> str:
+    """What to type so that a ledger allows this total. The register's copy stands in for a file that is gone."""
+    needed = f"{math.ceil(round(100 * total, 6)) / 100:.10g}"
+    if is_charged and ledger["budget"] is None:
+        return f"--budget {needed}"
+    if "id" in ledger and Ledger(path).id != ledger["id"]:
+        path = register.file_of(ledger["id"])
+    return shlex.join(["vpntk", "budget", str(path), "--raise-to", needed, "--reason", "TEXT"])
+
+
+def _all_charges(ledgers: Sequence[Json]) -> list[Json]:
+    return [entry for ledger in ledgers for entry in ledger["charges"]]
 
 
 def _spends(state: Json) -> list[Spend]:
@@ -277,20 +367,6 @@ def _spends(state: Json) -> list[Spend]:
 
 def _spent(state: Json, more: Sequence[Spend] = ()) -> float:
     return total_epsilon([*_spends(state), *more], state["delta"], state["adjacency"])
-
-
-def _totals(state: Json) -> Json:
-    """The ε spent, and the largest ε that one more Gaussian release may have, both at the ledger's δ."""
-    delta = state["delta"]
-    budget = state["budget"]
-    return {
-        "epsilon_spent": _spent(state),
-        "ledger_delta": delta,
-        "releases": len(state["charges"]),
-        "budget": budget,
-        "epsilon_left": None if budget is None else epsilon_left(_spends(state), budget, delta, state["adjacency"]),
-        "scope": SCOPE,
-    }
 
 
 def _change_budget(state: Json, budget: float, reason: str) -> None:

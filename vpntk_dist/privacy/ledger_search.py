@@ -13,7 +13,8 @@ from vpntk_dist.privacy import register
 from vpntk_dist.privacy.calibration import Guarantee
 from vpntk_dist.privacy.ledger import FRESH_START, Ledger
 from vpntk_dist.privacy.options import Budgeted
-from vpntk_dist.privacy.register import SAME, Overlap, Pictures
+from vpntk_dist.privacy.register import Pictures
+from vpntk_dist.privacy.sharing import SAME, about_persons, sharing
 from vpntk_shards import ShardSet
 
 logger = logging.getLogger("vpntk")
@@ -36,27 +37,30 @@ def find_ledger(
     declared = Ledger(place) if (place := named or own) else None
     pictures = Pictures.of(shards)
     with register.locked():
-        sharing = _sharing(pictures, declared.id if declared else None)
-        known = [copy for copy, overlap in sharing if overlap.share >= SAME]
+        shared = sharing(pictures, guarantee.unit, declared.id if declared else None)
+        known = [found.ledger for found in shared if found.overlap.share >= SAME]
         ledger = declared
-        if ledger is not None and options.fresh_ledger is not None:
-            if write:
-                _start_afresh(ledger, options.fresh_ledger, guarantee, [copy for copy, _ in sharing])
-            sharing = []
-        elif ledger is not None and ledger.path.exists():
-            _check_existing(ledger, pictures, own, known)
-        else:
-            if ledger is not None and named and not _account_file(ledger).exists():
-                _check_new(ledger, shards, own, known)
-            ledger = _by_pictures(declared, known)
-        _note_others(ledger, sharing)
+        try:
+            if ledger is not None and options.fresh_ledger is not None:
+                ledger.is_fresh = True
+                if write:
+                    _start_afresh(ledger, options.fresh_ledger, guarantee, [found.ledger for found in shared])
+            elif ledger is not None and ledger.path.exists():
+                _check_existing(ledger, pictures, own, known)
+            else:
+                if ledger is not None and named and not _account_file(ledger).exists():
+                    _check_new(ledger, shards, own, known)
+                ledger = _by_pictures(declared, known)
+        except UserError as error:
+            raise UserError(f"{error}{about_persons(shared)}") from None
+        ledger.pictures = pictures
         ledger.declared = declared.path if declared else None
         ledger.account = _account(ledger, declared, shards, write)
         if write:
             _require_writable(ledger)
             # Images whose release will be refused must not be tied to this ledger.
             if ledger.preview(guarantee, options.budget)["within_budget"]:
-                ledger.create(guarantee, pictures)
+                ledger.create(guarantee)
     return ledger
 
 
@@ -64,28 +68,6 @@ def known_ledgers(shards: ShardSet) -> list[Path]:
     """Where the ledgers lie that have counted these images."""
     hashes = Pictures.of(shards).content
     return [Path(copy["path"]) for copy in register.copies() if register.overlap(copy, hashes).share >= SAME]
-
-
-def _sharing(pictures: Pictures, at_hand: str | None) -> list[tuple[Json, Overlap]]:
-    """The ledgers that have counted any of these images, less those that a fresh start of the same ones replaced."""
-    found = []
-    for ledger_id in register.ids():
-        copy = register.copy(ledger_id)
-        overlap = register.overlap(copy or {"id": ledger_id}, pictures.content)
-        if copy is not None:
-            found += [(copy, overlap)] if overlap.pictures else []
-        elif ledger_id != at_hand:  # The next write of that one mends its copy.
-            damaged = f"{register.file_of(ledger_id)} is damaged"
-            fix = "Name the ledger that it is a copy of with --ledger, or delete it to forget that ledger."
-            if overlap.pictures:
-                raise UserError(f"{damaged}, and it counted some of these images. {fix}")
-            logger.warning("%s, and is passed over. %s", damaged, fix)
-
-    def is_replaced(old: Json, counted: int) -> bool:
-        successors = (overlap for new, overlap in found if old["id"] in new.get("replaces", ()))
-        return any(overlap.pictures >= (1 - SAME) * counted for overlap in successors)
-
-    return [(copy, overlap) for copy, overlap in found if not is_replaced(copy, overlap.pictures)]
 
 
 def _start_afresh(ledger: Ledger, reason: str, guarantee: Guarantee, earlier: list[Json]) -> None:
@@ -141,24 +123,13 @@ def _by_pictures(declared: Ledger | None, known: list[Json]) -> Ledger:
         return declared
     (copy,) = known
     if _is_in_place(copy):
-        logger.info("These images already have a ledger, and this is charged to it: %s", copy["path"])
+        logger.info("These images or their persons already have a ledger, and this is charged to it: %s", copy["path"])
         return Ledger(copy["path"])
     if declared is None:
         raise UserError(f"The ledger {copy['path']} is missing. Give a place for its copy with --ledger.")
-    logger.warning("These images had the ledger %s, which is gone. It goes on in %s.", copy["path"], declared.path)
+    logger.info("These images had the ledger %s, which is gone. It goes on in %s.", copy["path"], declared.path)
     declared.restores = copy["id"]
     return declared
-
-
-def _note_others(ledger: Ledger, sharing: list[tuple[Json, Overlap]]) -> None:
-    for copy, overlap in sharing:
-        if copy["id"] != ledger.id:
-            ledger.sharing.append(copy["id"])
-            logger.warning(
-                "Private: %d of these images were also charged to %s. For them, the two totals add up.",
-                overlap.pictures,
-                copy["path"],
-            )
 
 
 def _account(ledger: Ledger, declared: Ledger | None, shards: ShardSet, write: bool) -> str | None:

@@ -1,4 +1,4 @@
-"""The options that say which ledger is charged, and how far."""
+"""The options that say which ledger is charged, how far, and what the custodian declares public."""
 
 from pathlib import Path
 
@@ -12,10 +12,19 @@ class Ledgered(Options):
     )
 
 
-class Budgeted(Ledgered):
+class PublicWeights(Options):
+    weights_are_public: bool = option(
+        "",
+        "confirm that an extractor in a folder, or an --ntk-network, was not trained on private images",
+        default=False,
+        free=True,
+    )
+
+
+class Budgeted(Ledgered, PublicWeights):
     budget: float | None = option(
         "EPSILON",
-        "set or lower the most that the ledger may total",
+        "set or lower the most that all releases of these images may total (default: the first one's ε)",
         default=None,
         low=MIN_EPSILON,
         high=MAX_EPSILON,

@@ -29,7 +29,7 @@ def require_public(shown: Path, confirmed: bool, packings: Sequence[Json], priva
             raise UserError(f"The generator's {shown} overlaps with the private data in {place}. {_WHY}")
     hashes = register.distinct(file_hashes(files if packings else ()))
     for packing in packings if files else ():
-        copies = register.overlap(packing["ledger"], hashes).pictures if "ledger" in packing else 0
+        copies = register.overlap(packing["ledger"], hashes).common if "ledger" in packing else 0
         with suppress(ShardError):
             copies = max(copies, int(shard_hashes(open_shards(packing["shards"])).holds(hashes).sum()))
         if copies:

@@ -1,18 +1,18 @@
-"""This user's private copy of every ledger, with an index of its pictures, so that the same images find it again.
+"""This user's private copy of every ledger, with an index of its pictures and persons, so that they find it again.
 
     ledgers/ID.json           the ledger, with the `path` at which it was last written
-    pictures/ID-SHA256.u64    the distinct content hashes of one set that it has counted, ascending and little-endian
+    pictures/ID-SHA256.u64    the distinct hashes of one set's pictures, or of its persons, ascending and little-endian
 
-A ledger itself lists each set as the place of its `shards` and a `sketch`, which is the head of that index. A set that
-has no sound index gets one from its shards. Where those are gone too, the sketch gives an estimate.
+A ledger itself lists each set as the place of its `shards`, a `sketch`, which is the head of its pictures' index, and
+the SHA-256 of the index of its `persons`. A set that has no sound index gets one from its shards. Where those are gone
+too, the sketch gives an estimate.
 """
 
 import hashlib
-import logging
+import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
-from functools import cache
 from pathlib import Path
 from typing import NamedTuple, TypedDict
 
@@ -23,11 +23,8 @@ from platformdirs import user_state_path
 
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.storage import Json, read_json, write_bytes, write_json
-from vpntk_shards import ShardError, ShardSet, open_shards, shard_hashes
+from vpntk_shards import ShardError, ShardSet, open_shards, person_hashes, shard_hashes
 
-logger = logging.getLogger("vpntk")
-#: Two sets count as the same images if this share of the smaller one is also in the other.
-SAME = 0.1
 #: Hashes in a sketch. A shorter one is the whole set.
 _SKETCH = 256
 #: Hashes that are looked up at once.
@@ -38,26 +35,32 @@ _in_use = ContextVar("register", default=True)
 
 
 class Pictures(NamedTuple):
-    """A set's distinct hashes, ascending: as its pictures were in the source, and as its shards store them."""
+    """A set's distinct hashes, ascending: of its pictures in the source and in its shards, and of its persons."""
 
     shards: str
     content: np.ndarray
     stored: np.ndarray
+    persons: np.ndarray
 
     @staticmethod
     def of(shards: ShardSet) -> "Pictures":
         hashes = shard_hashes(shards)
-        return Pictures(shards.location, distinct(hashes.content), distinct(hashes.stored))
+        persons = person_hashes(shards)
+        persons = np.empty(0, _HASH) if persons is None else distinct(persons)
+        return Pictures(shards.location, distinct(hashes.content), distinct(hashes.stored), persons)
 
     def entry(self) -> Json:
-        return {"shards": self.shards, "sketch": _sketch(self.content)}
+        persons = checksum(self.persons) if len(self.persons) else None
+        return {"shards": self.shards, "sketch": _sketch(self.content), "persons": persons}
 
 
 class Overlap(NamedTuple):
-    """How many pictures two sets have in common, and what share of the smaller set that is."""
+    """How many pictures or persons two sets have in common, and what share of the smaller set that is."""
 
-    pictures: int = 0
+    common: int = 0
     share: float = 0.0
+    #: Only a sketch is left of one set, and it says nothing of the other.
+    is_unknown: bool = False
 
 
 class _Entry(TypedDict):
@@ -67,7 +70,7 @@ class _Entry(TypedDict):
 
 @contextmanager
 def public_data() -> Iterator[None]:
-    """For made-up and public images, whose ledgers need not be remembered."""
+    """For made-up and public images, which need no lasting ledger, no default budget and no check for leaks."""
     token = _in_use.set(False)
     try:
         yield
@@ -75,13 +78,25 @@ def public_data() -> Iterator[None]:
         _in_use.reset(token)
 
 
+def is_in_use() -> bool:
+    return _in_use.get()
+
+
 @contextmanager
 def locked() -> Iterator[None]:
     """While one command finds or changes a ledger, no other does. It may be taken again by whoever holds it."""
     with ExitStack() as held:
         if _in_use.get():
-            with _writing():
+            try:
+                for place in (folder(), _pictures_folder()):
+                    place.mkdir(0o700, parents=True, exist_ok=True)
+                    tempfile.TemporaryFile(dir=place).close()
                 held.enter_context(FileLock(folder().with_name("register.lock"), is_singleton=True))
+            except OSError as error:
+                raise UserError(
+                    f"The register of ledgers in {folder().parent} cannot be written ({error.strerror}), and no budget "
+                    "can be kept without it. Make it writable, or set XDG_STATE_HOME to a lasting folder with a copy."
+                ) from None
         yield
 
 
@@ -116,34 +131,51 @@ def copies() -> list[Json]:
 
 def keep(path: Path, ledger: Json) -> None:
     if _in_use.get():
-        with _writing():
-            write_json(file_of(ledger["id"]), "ledger", ledger | {"path": str(path)})
+        write_json(file_of(ledger["id"]), "ledger", ledger | {"path": str(path)})
 
 
 def keep_pictures(ledger_id: str, pictures: Pictures) -> None:
-    for hashes in (pictures.content, pictures.stored) if _in_use.get() else ():
-        file = _index_file(ledger_id, hashes)
-        if _read_index(ledger_id, file) is None:
-            with _writing():
-                write_bytes(file, hashes.tobytes())
+    for hashes in (pictures.content, pictures.stored, pictures.persons) if _in_use.get() else ():
+        file = _index_file(ledger_id, checksum(hashes))
+        if len(hashes) and _read_index(file) is None:
+            write_bytes(file, hashes.tobytes())
 
 
 def overlap(ledger: Json, hashes: np.ndarray) -> Overlap:
-    """The most that distinct, ascending hashes have in common with any one set that a ledger has counted."""
-    ledger_id = ledger.get("id", "")
-    files = _pictures_folder().glob(f"{ledger_id}-*.u64") if _in_use.get() else ()
-    indexes = [index for file in files if (index := _read_index(ledger_id, file)) is not None]
+    """The most pictures, given as distinct and ascending hashes, that are in any one set that a ledger has counted."""
+    indexes = indexes_of(ledger)
     found = [_exact(index, hashes) for index in indexes]
     sketches = [_sketch(index) for index in indexes]
     for entry in ledger.get("images", ()):
-        if entry["sketch"] in sketches:
-            continue
-        if pictures := _pictures_at(entry):
-            keep_pictures(ledger_id, pictures)
-            found.append(_exact(pictures.content, hashes))
-        else:
-            found.append(_estimated(entry, hashes))
-    return Overlap(*(max(column) for column in zip(Overlap(), *found, strict=True)))
+        if entry["sketch"] not in sketches:
+            pictures = _indexed_again(ledger, entry)
+            found.append(_exact(pictures.content, hashes) if pictures else _estimated(entry, hashes))
+    return largest(found)
+
+
+def person_overlap(ledger: Json, hashes: np.ndarray) -> Overlap:
+    """The same for persons. Earlier versions did not index them, so their sets do not say whether they have any."""
+    indexes = indexes_of(ledger)
+    for entry in ledger.get("images", ()):
+        named = entry.get("persons", "unknown")
+        is_missing = named is not None and _read_index(_index_file(ledger["id"], named)) is None
+        if is_missing and (pictures := _indexed_again(ledger, entry)):
+            indexes.append(pictures.persons)
+    return largest([_exact(index, hashes) for index in indexes])
+
+
+def largest(overlaps: list[Overlap]) -> Overlap:
+    return Overlap(*(max(column) for column in zip(Overlap(), *overlaps, strict=True)))
+
+
+def indexes_of(ledger: Json) -> list[np.ndarray]:
+    """The sound ones. No picture has a person's hash, so the two kinds need not be told apart."""
+    files = _pictures_folder().glob(f"{ledger.get('id')}-*.u64") if _in_use.get() else ()
+    return [index for index in map(_read_index, files) if index is not None]
+
+
+def checksum(hashes: np.ndarray) -> str:
+    return hashlib.sha256(hashes.data).hexdigest()
 
 
 def distinct(hashes: np.ndarray) -> np.ndarray:
@@ -168,23 +200,22 @@ def _estimated(entry: Json, hashes: np.ndarray) -> Overlap:
         return _exact(head, hashes)
     below = hashes[: hashes.searchsorted(head[-1], "right")]
     if not len(below):
-        logger.warning(
-            "Only a sketch is left of the images that were in %s, so it is unknown whether these are among them. "
-            "If they are, name their ledger with --ledger.",
-            entry["shards"],
-        )
-        return Overlap()
-    common, share = _exact(head, below)
-    return Overlap(round(common * len(hashes) / len(below)), share)
+        return Overlap(is_unknown=True)
+    found = _exact(head, below)
+    return Overlap(round(found.common * len(hashes) / len(below)), found.share)
 
 
-def _pictures_at(entry: Json) -> Pictures | None:
+def _indexed_again(ledger: Json, entry: Json) -> Pictures | None:
     """From the shards that an entry names, if they are local and still hold that set."""
-    with suppress(ShardError, OSError):
-        if Path(entry["shards"]).is_dir():
-            pictures = Pictures.of(open_shards(entry["shards"]))
-            return pictures if _sketch(pictures.content) == entry["sketch"] else None
-    return None
+    try:
+        pictures = Pictures.of(open_shards(entry["shards"])) if Path(entry["shards"]).is_dir() else None
+    except (ShardError, OSError):
+        return None
+    if pictures is None or _sketch(pictures.content) != entry["sketch"]:
+        return None
+    with suppress(OSError):  # `inspect` needs no register that can be written.
+        keep_pictures(ledger["id"], pictures)
+    return pictures
 
 
 def _sketch(hashes: np.ndarray) -> list[str]:
@@ -195,32 +226,13 @@ def _pictures_folder() -> Path:
     return folder().with_name("pictures")
 
 
-def _index_file(ledger_id: str, hashes: np.ndarray) -> Path:
-    return _pictures_folder() / f"{ledger_id}-{hashlib.sha256(hashes.data).hexdigest()}.u64"
+def _index_file(ledger_id: str, sha256: str) -> Path:
+    return _pictures_folder() / f"{ledger_id}-{sha256}.u64"
 
 
-def _read_index(ledger_id: str, file: Path) -> np.ndarray | None:
+def _read_index(file: Path) -> np.ndarray | None:
     """None if it is missing, or does not match the checksum in its name."""
     with suppress(OSError, ValueError):
         index = np.memmap(file, _HASH, "r")
-        return index if _index_file(ledger_id, index) == file else None
+        return index if file.stem.endswith(checksum(index)) else None
     return None
-
-
-@contextmanager
-def _writing() -> Iterator[None]:
-    """A register that cannot be written stops no release."""
-    try:
-        for place in (folder(), _pictures_folder()):
-            with suppress(OSError):  # The write itself then fails.
-                place.mkdir(0o700, parents=True, exist_ok=True)
-        yield
-    except OSError:
-        _warn_unwritable(folder())
-
-
-@cache
-def _warn_unwritable(place: Path) -> None:
-    logger.warning(
-        "%s cannot be written, so ledgers are not remembered. Set XDG_STATE_HOME to a lasting folder.", place
-    )

@@ -26,6 +26,9 @@ _BORROWED = """
 **The model holds images, or features of images, from files that its maker declared public, and samples may show
 them.** Those images have no protection. If any of them was private, this statement does not cover it.
 """
+_OWN_WEIGHTS = "\n  This release read weights from the custodian's own files, which the custodian declared public."
+#: In a release's record, where that declaration was made.
+DECLARED_WEIGHTS = "weights_declared_public"
 _ONE = {"image": "any one image, with its label", "person": "all the images of any one person, with their labels"}
 _CHANGE = {"replace": "had been replaced by something else", "add-remove": "had been left out, or added"}
 #: The sizes of groups whose ε is stated.
@@ -64,6 +67,7 @@ def _statement(guarantee: Guarantee, release: Json, holds: str, borrowed: bool) 
     record = release.get("record", {})
     norm = math.hypot(*(view.get("gain", 1) * view["share"] ** 0.5 for view in release["views"]))
     notes = "".join(f"\n{note}\n" for note in [*record.get("notes", ()), *fresh_starts(record)])
+    own_weights = _OWN_WEIGHTS * has_declared_weights(record)
     each_site = f", of which each site added {guarantee.noise_std:.6g}" * ("sites" in record)
     return f"""# Privacy statement
 
@@ -75,7 +79,8 @@ def _statement(guarantee: Guarantee, release: Json, holds: str, borrowed: bool) 
 | date of the release | {record.get("date", _UNKNOWN)} |
 | made with vpntk version | {record.get("version", _UNKNOWN)} |
 | this release | ε = {guarantee.epsilon:g} at δ = {guarantee.delta:g} |
-| the ledger's total at that date | {stated_total(record)} |
+| the ceiling on all releases of these data, this one included | {stated_ceiling(record)} |
+| the ledger's total for these shards at that date | {stated_total(record)} |
 {notes}
 ## What is protected
 
@@ -92,11 +97,12 @@ model and synthetic image made from the release alone.
   those is the purpose of the release.
 - The class names, which are published below.
 - {_groups(guarantee)}
-{size}- Other releases from the same people. Their costs add up. The total above counts those that were made
-  from the same shards, or under the same named ledger. Whether other sets hold the same pictures is private, and only
-  the custodian's ledger shows it.
+{size}- Other releases from the same people. Their costs add up. The ceiling is the budget of the custodian's ledger,
+  which refuses any release past it, unless the custodian raises it on the record. It covers every release that the
+  ledger knows of, earlier or later. The total counts only those from the same shards, or under the same named ledger,
+  because it is private whether other sets hold the same pictures or persons.
 - The shards, the logs, and any score measured on real images. None of those is in this folder.
-- Images that a public feature extractor or generator, if there is one, was itself made from.
+- Images that a public feature extractor or generator, if there is one, was itself made from.{own_weights}
 
 ## Parameters
 
@@ -131,6 +137,19 @@ def stated_total(record: Json) -> str:
         return _UNKNOWN
     releases = "this release alone" if ledger["releases"] == 1 else f"{ledger['releases']} releases"
     return f"ε = {ledger['epsilon']:.4g} at δ = {ledger['delta']:g}, for {releases}"
+
+
+def stated_ceiling(record: Json) -> str:
+    """The same for the ledger's budget."""
+    if "sites" in record:
+        return "; ".join(f"site {number}: {stated_ceiling(site)}" for number, site in enumerate(record["sites"], 1))
+    ceiling = record.get("ledger", {}).get("ceiling")
+    return f"ε = {ceiling['epsilon']:.4g} at δ = {ceiling['delta']:g}" if ceiling else _UNKNOWN
+
+
+def has_declared_weights(record: Json) -> bool:
+    """All sites of a merged release have the same weights."""
+    return any(site.get(DECLARED_WEIGHTS) for site in record.get("sites", [record]))
 
 
 def fresh_starts(record: Json) -> list[str]:

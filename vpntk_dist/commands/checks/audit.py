@@ -14,6 +14,7 @@ from torch import Tensor
 
 from vpntk_dist.commands import command
 from vpntk_dist.commands.checks import neighbours
+from vpntk_dist.commands.checks.members import require_members
 from vpntk_dist.commands.checks.neighbours import Unit, Watched, watched_release
 from vpntk_dist.commands.checks.settings import AuditResult, AuditSettings
 from vpntk_dist.commands.embed_settings import EmbedOptions
@@ -62,6 +63,8 @@ def audit(settings: AuditSettings) -> AuditResult:
 
 def _audit_release(settings: AuditSettings) -> AuditResult:
     page = _page(settings)
+    record = Release.load(str(settings.release)).record
+    require_members(record, open_shards(str(settings.members)), settings.ledger)
     found = gather_evidence(
         str(settings.release),
         str(settings.members),

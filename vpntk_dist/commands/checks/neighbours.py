@@ -71,7 +71,16 @@ def packed(units: Sequence[Unit], folder: Path, classes: int = 2, grey: bool = F
     with labels.open("w", newline="") as stream:
         csv.writer(stream).writerows([("file", "label", "person"), *sorted(rows)])
     out = folder / "shards"
-    pack(images, out, labels=labels, classes=names, grey=grey, shard_size=_SHARD_SIZE, min_readable=0)
+    pack(
+        images,
+        out,
+        labels=labels,
+        classes=names,
+        grey=grey,
+        shard_size=_SHARD_SIZE,
+        min_readable=0,
+        keep=["copies", "masks"],
+    )
     return out
 
 

@@ -10,7 +10,7 @@ from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.options import option
 
 #: Which audit each setting is for. The rest are for that on made-up data.
-_OF_A_RELEASE = ("release", "members", "others", "synthetic", "candidates", "out", "cache")
+_OF_A_RELEASE = ("release", "members", "others", "synthetic", "candidates", "out", "cache", "ledger")
 _OF_BOTH = ("extractor", "backend", "precision")
 
 
@@ -21,6 +21,7 @@ class AuditSettings(Cached, Computing, ReleaseOptions, Command):
     release: str | Path | None = option("RELEASE", "the release to attack (default: test the code)", default=None)
     members: str | Path | None = option("SHARDS", "the shards that the release was made from", default=None)
     others: str | Path | None = option("SHARDS", "unused images, split off from the same ones at random", default=None)
+    ledger: str | Path | None = option("FILE", "the release's ledger, if embed ran on another machine", default=None)
     synthetic: str | Path | None = option("SET", "synthetic images, whose nearest real ones to find", default=None)
     candidates: int = option("N", "the most members, and others, to attack", default=1000, low=1, high=5000)
     out: str | Path | None = option("FILE", "a new, private HTML page (default: beside the members)", default=None)

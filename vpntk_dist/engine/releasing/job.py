@@ -1,25 +1,30 @@
-"""The private folder of an unfinished release: its charge, its noisy rounds and its un-noised partial sums."""
+"""The private folder of an unfinished release: its terms, charge, noisy rounds and un-noised partial sums."""
 
 import hashlib
-import logging
 import os
 import secrets
 import shutil
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import torch
-from platformdirs import user_cache_path
 
 from vpntk_dist.common.errors import UserError
-from vpntk_dist.common.storage import digest, write_bytes
-from vpntk_dist.common.tensors import Tensors, read_tensors, write_tensors
+from vpntk_dist.common.storage import Json, digest, write_bytes, write_json
+from vpntk_dist.common.tensors import Tensors, checksum, read_tensors, write_tensors
 from vpntk_dist.privacy.calibration import Guarantee
 from vpntk_dist.privacy.ledger import Ledger
 from vpntk_dist.privacy.noise import add_noise
+from vpntk_dist.privacy.unfinished import CHARGE, TERMS, is_writable, jobs_of, read_terms
+from vpntk_dist.privacy.unfinished import homes as homes
+from vpntk_dist.release.recipe import Recipe
+from vpntk_dist.release.release import describe_recipe
 from vpntk_shards import ShardSet
 
-logger = logging.getLogger("vpntk")
+
+def job_key(shards: ShardSet, recipe: Recipe, pinned: Tensors, guarantee: Guarantee) -> str:
+    """All that a release's sums depend on, beyond rounding. It names the job's folder."""
+    return digest([shards.manifest.fingerprint, [describe_recipe(recipe), checksum(pinned), asdict(guarantee)]])
 
 
 @dataclass(frozen=True)
@@ -37,34 +42,51 @@ class Job:
     @staticmethod
     def open(shards: ShardSet, key: str, ledger: Ledger, guarantee: Guarantee) -> "Job":
         """Go on with a job that the ledger has paid for, or start one. `key` covers all that the sums depend on."""
-        for home in homes(shards):
-            for folder in sorted(home.glob(f".partial-{key}-*")):
-                if job := Job.paid(folder, ledger, guarantee):
-                    return job
-        folder = homes(shards)[0] / f".partial-{key}-{digest(str(ledger.path))[:8]}"
+        for found in jobs_of(ledger, shards):
+            if found.folder.name.startswith(f".partial-{key}-") and (job := Job.paid(found.folder, ledger, guarantee)):
+                return job.made_writable(shards)
+        folder = _new_home(shards) / f".partial-{key}-{digest(str(ledger.path))[:8]}"
         folder.mkdir(0o700, parents=True, exist_ok=True)
         job = Job(folder, ledger, guarantee, secrets.token_hex(16))
-        write_bytes(folder / "charge", job.charge.encode())
+        job.describe(shards, {})
+        write_bytes(folder / CHARGE, job.charge.encode())
         return job
 
     @staticmethod
     def paid(folder: Path, ledger: Ledger, guarantee: Guarantee) -> "Job | None":
         """The job in a folder, if the ledger has its charge. One that has lost a saved round cannot go on."""
-        if not (folder / "charge").exists():
+        if not (folder / CHARGE).exists():
             return None
-        charge = (folder / "charge").read_text("ascii")
+        charge = (folder / CHARGE).read_text("ascii")
         files = [_file(folder, charge, round) for round in range(ledger.draws(charge))]
         if not files:
             return None
         if not all(file.exists() for file in files) or not all(map(os.path.getsize, files[:-1])):
-            logger.warning("%s lacks a round that was drawn for it, so going on takes a new charge.", folder)
-            return None
+            raise Job(folder, ledger, guarantee, charge)._superseded()
         saved = [_checksum(file) for file in files if file.stat().st_size]
         job = Job(folder, ledger, guarantee, charge, len(saved))
         if len(saved) < len(ledger.sealed(charge)):
             raise job._superseded()
         job._seal(saved)
         return job
+
+    def describe(self, shards: ShardSet, terms: Json) -> None:
+        """Store all that is needed to finish it, whatever a later version's defaults are."""
+        known = {"shards": shards.location, "fingerprint": shards.manifest.fingerprint}
+        write_json(self.folder / TERMS, "job", known | {"guarantee": asdict(self.guarantee)} | terms)
+
+    def terms(self) -> Json:
+        return read_terms(self.folder)
+
+    def made_writable(self, shards: ShardSet) -> "Job":
+        """A job whose disk has turned read-only goes on in a copy. Only the noisy rounds cannot be computed again."""
+        if is_writable(self.folder):
+            return self
+        folder = _new_home(shards) / self.folder.name
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        for file in (*self.folder.glob(f"{self.charge}-*"), *self.folder.glob(TERMS), self.folder / CHARGE):
+            write_bytes(folder / file.name, file.read_bytes())
+        return replace(self, folder=folder)
 
     @property
     def is_paid(self) -> bool:
@@ -100,6 +122,11 @@ class Job:
             raise self._superseded()
         return read_tensors(file)
 
+    def finish(self) -> None:
+        """Call this once the result is on disk."""
+        self.ledger.finish(self.charge)
+        self.remove()
+
     def remove(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
 
@@ -109,16 +136,15 @@ class Job:
 
     def _superseded(self) -> UserError:
         return UserError(
-            f"The rounds in {self.folder} are not those that {self.ledger.path} has recorded: one is damaged, or a "
-            f"copy of these shards went on with release {self.charge}. Use that copy, or restore the folder. "
-            "If you delete the folder, the same command makes a new release, at a new charge."
+            f"The rounds in {self.folder} are not those that {self.ledger.path} has recorded: one is damaged or "
+            f"missing, or a copy of these shards went on with release {self.charge}. Use that copy, or restore the "
+            "folder. If you delete the folder, that charge is lost, and the same command makes a new one."
         )
 
 
-def homes(shards: ShardSet) -> list[Path]:
-    """Where jobs may lie. New ones go in the first."""
-    beside = shards.is_local and os.access(shards.location, os.W_OK)
-    return [Path(shards.location)] * beside + [user_cache_path("vpntk")]
+def _new_home(shards: ShardSet) -> Path:
+    *beside, cache = homes(shards)
+    return next((home for home in beside if os.access(home, os.W_OK)), cache)
 
 
 def _file(folder: Path, charge: str, round: int) -> Path:

@@ -5,7 +5,7 @@ Anything here may be lost at any time. Where rows come from changes how long a r
 
 import logging
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -45,6 +45,12 @@ class Place:
 def row_bytes(sample: Tensor) -> int:
     """What the cache takes for each image, of a signal whose rows are like `sample` [1, …]."""
     return sample.nbytes + sum(dtype.itemsize for dtype in ABOUT.values())
+
+
+def leave_reserve(homes: Iterable[Path]) -> None:
+    """The rows that a stopped run left in these folders may have filled the disk, so that not even a ledger fits."""
+    for home in homes:
+        delete_until(home.glob(FOLDER_PREFIX + "[0-9a-f]" * 32), LEAST_RESERVE // 2 - free_bytes(home))
 
 
 class Resident:
