@@ -151,9 +151,10 @@ def main() -> int:
         work = Path(folder, "work")
         (work / "home").mkdir(parents=True)
         make_images(source, count, options.size, channels=3 if options.colour else 1)
+        embed = f"embed shards --out release --preset images --epsilon 1 --delta 1e-8 --size {options.size}"
         steps = [
             run(work, count, f"pack --out shards --classes {','.join(CLASSES)}", source, *grey, kill=True),
-            run(work, count, "embed shards --out release --epsilon 1 --delta 1e-8 --size", options.size, kill=True),
+            run(work, count, embed, kill=True),
             run(work, count, "fit release --out model --steps 5"),
             run(work, count, "sample model --out synthetic --count 1000"),
             run(work, count, "predict release shards --out labels.csv"),

@@ -1,4 +1,4 @@
-"""Time and peak memory of the default preset's commands with many classes, and of `sample` as its count grows.
+"""Time and peak memory of the `images` preset's commands with many classes, and of `sample` as its count grows.
 
 python benchmarks/scale_classes.py --classes 1000
 """
@@ -39,7 +39,8 @@ def main() -> None:
         folder = Path(scratch)
         (folder / "shards").mkdir()
         write_shards(images, folder / "shards", [f"class{n}" for n in range(options.classes)])
-        measure("release", folder, "embed", folder / "shards", "--epsilon", 1, "--size", 32, "--classes-are-public")
+        words = "--preset", "images", "--epsilon", 1, "--size", 32, "--classes-are-public"
+        measure("release", folder, "embed", folder / "shards", *words)
         measure("model", folder, "fit", folder / "release")
         for count in options.counts:
             measure(f"sample-{count}", folder, "sample", folder / "model", "--count", count)

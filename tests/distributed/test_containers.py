@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from vpntk_dist.commands.cli import make_parser
+from vpntk_dist.commands.parser import make_parser
 
 ROOT = Path(__file__).parents[2]
 DOCKERFILE = ROOT / "launch/Dockerfile"

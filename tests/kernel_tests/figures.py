@@ -1,36 +1,15 @@
 """The tables of docs/explanation/kernels.md: `PYTHONPATH=tests python -m kernel_tests.figures NAME`."""
 
-import re
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
-from pathlib import Path
 
 import torch
 
-from kernel_tests.cases import DTYPES, errors, make_op, make_rows
+from kernel_tests.cases import make_op, make_rows
 from vpntk_kernels.rounding import SHRINK
 
 BACKENDS = ("torch", "triton")
-
-
-def accuracy() -> None:
-    for name, d, widths in (
-        ("shallow", 512, (800,)),
-        ("layer_norm", 512, (800,)),
-        ("two_layers_norm", 128, (3000, 200)),
-        ("moment", 16_384, None),
-        ("outer", 384, None),
-    ):
-        for backend in BACKENDS:
-            op = make_op(name, d, backend, surrogate=4.0, widths=widths)
-            cells = []
-            for dtype in DTYPES.values():
-                sums, without_grad, gradient = errors(op, *make_rows(32, d, 2, dtype, op.network), 2).values()
-                cells.append(f"{max(sums, without_grad):.1e} / {gradient:.1e}")
-            print("", name, backend, *cells, "", sep=" | ")
 
 
 def summation() -> None:
@@ -77,23 +56,5 @@ def speed() -> None:
         print(work, *(f"{name} {value / 1000:.3g}" for name, value in rates.items()), *(f"{q:.2f}" for q in quartiles))
 
 
-def resources() -> None:
-    import triton
-
-    from kernel_tests.compiling import CALLS, compiled_for, launch_on_meta
-
-    for capability, target in ((80, "sm_80"), (90, "sm_90a")):
-        for call in CALLS:
-            with compiled_for(capability) as launched:
-                launch_on_meta(call)
-            for _, binary in launched:
-                with tempfile.TemporaryDirectory() as folder:
-                    Path(folder, "kernel.ptx").write_text(binary.asm["ptx"])
-                    command = [triton.knobs.nvidia.ptxas.path, "-arch", target, "-v", "kernel.ptx"]
-                    log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
-                used = re.findall(r"\d+ registers|\d+ bytes spill stores|serialized", log)
-                print(target, call, binary.name, f"{binary.metadata.shared / 1024:g} KB shared", *used)
-
-
 if __name__ == "__main__":
-    {figure.__name__: figure for figure in (accuracy, summation, bf16, speed, resources)}[sys.argv[1]]()
+    {figure.__name__: figure for figure in (summation, bf16, speed)}[sys.argv[1]]()

@@ -37,7 +37,8 @@ def all_kernels():
             *members.values(),
             *(getattr(kind, name, None) for kind in classes for name in ("forward", "backward")),
         ]
-        named = {name for value in hosts if inspect.isfunction(value) for name in value.__code__.co_names}
+        functions = [inspect.unwrap(value) for value in hosts if inspect.isfunction(value)]
+        named = {name for function in functions for name in function.__code__.co_names}
         found |= {members[name] for name in named if isinstance(members.get(name), triton.JITFunction)}
     return found
 

@@ -77,7 +77,7 @@ class FolderGenerator(Generator):
 def _read(file: Path, size: int) -> np.ndarray | None:
     """The central square of `file` as uint8 `[size, size, 3]`, or None if it cannot be read."""
     try:
-        square = decode_square(file.read_bytes(), size)
+        square = decode_square(file.read_bytes(), size, "crop")
     except OSError:
         square = None
     if square is None:

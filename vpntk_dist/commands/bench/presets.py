@@ -18,7 +18,7 @@ from vpntk_dist.common import registry
 from vpntk_dist.common.storage import Json
 from vpntk_dist.engine.prompts import load_prompt
 from vpntk_dist.engine.releasing.presets import load_preset
-from vpntk_dist.engine.weights import save_random_extractor
+from vpntk_dist.engine.weights import is_downloaded, save_random_extractor
 from vpntk_dist.release.recipe import Preset
 
 logger = logging.getLogger("vpntk")
@@ -105,15 +105,20 @@ def _seconds(
     return seconds
 
 
-def stand_ins(preset: Preset, quick: bool, folder: Path) -> dict[str, str]:
+def stand_ins(preset: Preset, quick: bool, folder: Path, unless_downloaded: bool = False) -> dict[str, str]:
     """The options that put random weights in place of a preset's extractors."""
-    return {option: _stand_in(name, quick, folder) for option, name in preset.extractors.items()}
+    return {
+        option: name if unless_downloaded and is_downloaded(name) else _stand_in(name, quick, folder)
+        for option, name in preset.extractors.items()
+    }
 
 
 def _stand_in(name: str, quick: bool, folder: Path) -> str:
-    """Random weights in the shape of a preset's extractor: DINOv2-small, or else ResNet-18."""
-    if quick or "dinov2" not in name:
-        architecture = "test_resnet" if quick else "resnet18"
+    """Random weights in the shape of a preset's extractor: DINOv2-small, or else one of timm's."""
+    if quick:
+        return save_random_extractor(folder / "test_resnet", "test_resnet")
+    if name.startswith("timm/"):
+        architecture = name.removeprefix("timm/").partition(".")[0]
         return save_random_extractor(folder / architecture, architecture)
     import transformers
 
