@@ -109,7 +109,7 @@ def test_the_count_decides_no_shape_and_no_compilation(tmp_path, extractor, monk
         return sums(feature_map, specs, signals, labels, *rest, **options)
 
     monkeypatch.setattr(FeatureMap, "sums", noted)
-    options = SMALL | {"extractor": extractor, "epsilon": 1, "workers": 0, "batch_size": 16}
+    options = SMALL | {"extractor": extractor, "epsilon": 1, "budget": 2, "workers": 0, "batch_size": 16}
     for count in (1, 300):
         embed(make_shards(tmp_path / str(count), count, seed=count), tmp_path / f"{count}-out", **options)
     assert shapes[1] == shapes[300] and not compiled
