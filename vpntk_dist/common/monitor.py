@@ -87,7 +87,7 @@ class Monitor:
             self.writer.add_images(name, grid, step, walltime=self._opened if self.private else None)
 
 
-class _Bar(tqdm):  # type: ignore[type-arg]
+class _Bar(tqdm):
     """Its figures are read only when it is shown, so the device is not stalled. Off a terminal, it is logged."""
 
     def __init__(self, images: float | None, **options: Any) -> None:
@@ -132,7 +132,7 @@ class Progress:
         hidden = not shown or logger.level >= logging.ERROR
         self._bar = _Bar(images, desc=name, total=total, unit=unit, initial=initial, bar_format=layout, disable=hidden)
         self._images = images or 1
-        self._point = time.monotonic(), self.done
+        self._point: tuple[float, float] = time.monotonic(), initial
         self._next_point = self._next_grid = -math.inf
 
     def __enter__(self) -> Self:
