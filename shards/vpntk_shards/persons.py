@@ -23,7 +23,7 @@ _PERSON_COLUMN = re.compile(
 )
 # These may as well be the name of a class, over its flags.
 _BARE_WORD = re.compile(rf"{_PERSON}|identity")
-_FLAG_CELLS = frozenset({"", "0", "1", "-1", "true", "false", "yes", "no", "x"})
+_FLAG_CELLS = frozenset({"", "0", "1", "-1", "true", "false", "yes", "no"})
 # `patient00012`, `Subject_A7` or `sub-01` anywhere in a path, and folders such as `case_12` or `P0042`.
 _PERSON_IN_PATH = re.compile(
     rf"(?<![a-z])(?:(?:{_PERSON}|mrn)(?:[ _-]?id)?(?:\d+|[ _-][a-z]*\d[a-z\d]*)|sub-[a-z]*\d+)"

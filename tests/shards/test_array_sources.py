@@ -32,7 +32,7 @@ def test_parquet_celeba(tmp_path):
     assert splits(tmp_path / "set") == {"train", "valid"}
     assert pack(tmp_path / "set", tmp_path / "train", task="hair", persons="celeb_id").class_counts == [2, 1, 1]
     assert [sample.person_images for sample in read_all(tmp_path / "train")] == [3, 3, 3, 1]
-    assert pack(tmp_path / "set", tmp_path / "valid", task="gender", split="valid").persons is None
+    assert pack(tmp_path / "set", tmp_path / "valid", task="gender", split="valid").persons == 1
     assert contents(tmp_path / "valid") == {png(6): "male", png(7): "female"}
 
 
@@ -41,7 +41,7 @@ def test_parquet_with_other_columns(tmp_path):
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
     with pytest.raises(ShardError, match=r"no column 'label'.*img, kind, person"):
         pack(tmp_path / "a.parquet", tmp_path / "out")
-    report = pack(tmp_path / "a.parquet", tmp_path / "out", labels="kind")
+    report = pack(tmp_path / "a.parquet", tmp_path / "out", labels="kind", min_readable=0)
     assert (report.classes, report.persons, report.unreadable) == (["a", "b"], 1, ["a_1"])
 
 

@@ -56,7 +56,8 @@ def test_layouts(tmp_path, layout):
     assert (report.count, report.left_out, report.persons) == (4, 1, 2)
     assert contents(tmp_path / "train") == {png(0): "black", png(1): "black", png(2): "blond", png(3): "brown"}
     assert [sample.person_images for sample in read_all(tmp_path / "train")] == [3, 3, 3, 1]
-    assert pack(root, tmp_path / "test", task="gender", split="test").persons is None
+    assert pack(root, tmp_path / "test", task="gender", split="test").persons == 1
+    assert pack(root, tmp_path / "declined", task="gender", no_persons=True).persons is None
     assert contents(tmp_path / "test") == {png(6): "male", png(7): "female"}
     assert open_shards(tmp_path / "test").manifest.classes_declared
 
@@ -100,7 +101,7 @@ def test_a_partial_copy(tmp_path):
     report = pack(root, tmp_path / "out", task="hair")
     assert (report.class_counts, report.missing, report.skipped) == ([2, 0, 0], 3, ["other.jpg"])
     assert splits(root) == {"train"}
-    with pytest.raises(ShardError, match="2 are listed but not on disk"):
+    with pytest.raises(ShardError, match="2 are not on disk"):
         pack(root, tmp_path / "test", task="hair", split="test")
 
 

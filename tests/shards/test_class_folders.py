@@ -61,11 +61,11 @@ def test_links_are_followed_but_not_in_circles(source, tmp_path):
 
 
 def test_unreadable_images_and_duplicates_are_packed_and_reported(source, tmp_path):
-    lay_out(source, {"cat/cut.png": png(5)[:100], "cat/empty.jpg": b"", "dog/copy.png": png(0)})
+    lay_out(source, {"cat/cut.png": png(5)[:100], "cat/empty.jpg": b"", "cat/same.png": png(0)})
     report = pack(source, tmp_path / "out")
     assert report.unreadable == ["cat/cut.png", "cat/empty.jpg"]
-    assert report.duplicates == [["cat/a.png", "dog/copy.png"]]
-    assert report.count == len(read_all(tmp_path / "out")) == 6
+    assert report.duplicates == [["cat/a.png", "cat/same.png"]]
+    assert report.count == len(read_all(tmp_path / "out")) == 5
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_unreadable_images_and_duplicates_are_packed_and_reported(source, tmp_pa
         ({"classes": "cat,dog"}, "must be a list"),
         ({"classes": [str(n) for n in range(10_001)]}, "the limit is 10,000"),
         ({"split": "test"}, "It has none: leave --split out"),
-        ({"task": "gender"}, "no CelebA label file"),
+        ({"task": "gender"}, "--task needs a table"),
         ({"labels": "absent.csv"}, "Cannot read the table absent.csv"),
         ({"shard_size": 0}, "at least 1"),
         ({"test_fraction": 0.2}, "go together"),

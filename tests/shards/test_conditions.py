@@ -21,7 +21,7 @@ def source(tmp_path):
 
 
 def test_joint_classes(source, tmp_path):
-    report = pack(source, tmp_path / "out", classes=["b", "a"], by=["site no.=S,N,W", "age:40,65"])
+    report = pack(source, tmp_path / "out", classes=["b", "a"], by=["site no.=S,N,W", "age:40,65"], drop_unknown=True)
     assert contents(tmp_path / "out") == {
         png(0): "a; site_no=N; age=under 40",
         png(1): "b; site_no=S; age=40 to under 65",
@@ -45,7 +45,7 @@ def test_joint_classes(source, tmp_path):
     ],
 )
 def test_classes_are_declared_only_if_no_name_comes_from_the_data(source, tmp_path, options, is_declared):
-    pack(source, tmp_path / "out", **options)
+    pack(source, tmp_path / "out", drop_unknown=True, **options)
     assert open_shards(tmp_path / "out").manifest.classes_declared == is_declared
 
 
@@ -63,11 +63,20 @@ def test_classes_are_declared_only_if_no_name_comes_from_the_data(source, tmp_pa
 )
 def test_mistakes_in_conditions(source, tmp_path, by, message):
     with pytest.raises(ShardError, match=message):
-        pack(source, tmp_path / "out", by=by)
+        pack(source, tmp_path / "out", by=by, drop_unknown=True)
+
+
+def test_no_image_is_lost_to_an_empty_cell(source, tmp_path):
+    with pytest.raises(ShardError, match=r"'age' is empty for 1 .*'3\.png'.*,unknown.*--drop-unknown"):
+        pack(source, tmp_path / "out", by=["age:40"])
+    report = pack(source, tmp_path / "bins", unlabelled=True, by=["age:40,unknown"])
+    assert (report.classes[-1], report.class_counts) == ("age=unknown", [1, 3, 1])
+    pack(source, tmp_path / "found", by=["age"])
+    assert contents(tmp_path / "found")[png(3)] == "a; age=unknown"
 
 
 def test_test_images_get_the_training_sets_classes(source, tmp_path):
-    options = {"by": ["Site no.", "age:40"]}
+    options = {"by": ["Site no.", "age:40,unknown"]}
     classes = pack(source, tmp_path / "train", **options).classes
     test = lay_out(tmp_path / "held", {"0.png": png(9), "metadata.csv": "file,label,Site no.,age\n0,b,s,70\n"})
     assert pack(test, tmp_path / "test", **options_for_test(source, test, None, options, classes)).classes == classes

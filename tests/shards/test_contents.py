@@ -51,10 +51,47 @@ def test_overlap_by_content_and_by_person(tmp_path):
     assert s.overlap(test, train).either.tolist() == [True, False, False]
 
 
+@pytest.mark.parametrize(
+    ("options", "is_same"), [({}, True), ({"person_ids": "exact"}, True), ({"id_scope": "trial"}, False)]
+)
+def test_persons_compare_between_packings_of_one_scope(tmp_path, options, is_same):
+    first = packed(tmp_path, "first", {"a/patient7/0.png": png(0)})
+    second = packed(tmp_path, "second", {"a/PATIENT7/1.png": png(1), "a/PATIENT7/2.png": b"cut"}, **options)
+    assert s.overlap(second, first).by_person.tolist() == [is_same, False] and s.person_hashes(second)[1] == 0
+
+
+def test_the_pictures_of_other_shards_can_be_left_out(tmp_path):
+    train = packed(tmp_path, "train", {"a/0.png": png(0)})
+    packed(tmp_path, "test", {"a/x.bmp": encoded(pixels(0), "BMP"), "a/y.png": png(1)}, without=train.location)
+    assert contents(tmp_path / "test") == {png(1): "a"}
+
+
+def test_copies_stay_on_one_side_of_a_test_split(tmp_path):
+    files = {f"a/{n}-{copy}.png": png(n) for n in range(12) for copy in range(3)}
+    packed(tmp_path, "train", files, keep=["copies"], test_fraction=0.5, test_out=tmp_path / "test")
+    assert not pictures(tmp_path / "train") & pictures(tmp_path / "test")
+
+
+def test_copies_under_two_persons_are_refused_unless_they_are_blank(tmp_path):
+    blank = encoded(0 * pixels(0))
+    files = {f"a/patient{n}/{name}.png": data for n in (1, 2) for name, data in (("0", blank), ("1", png(n)))}
+    assert s.most_copies(packed(tmp_path, "out", files)) == 1 and s.open_shards(tmp_path / "out").manifest.count == 4
+    with pytest.raises(s.ShardError, match=r"under two persons.*--exclude /a/patient2/2\.png.*--keep copies"):
+        packed(tmp_path, "other", files | {"a/patient2/2.png": png(1)}, copies_as_one=True)
+
+
+@pytest.mark.parametrize(
+    "lost", [{"b/0.png": b"cut"}, {"b/0.nii.gz": b"volume"}, {"metadata.csv": "file,label\n0,a\n9,b"}]
+)
+def test_a_class_without_a_readable_file_is_refused(tmp_path, lost):
+    with pytest.raises(s.ShardError, match="of the class 'b'"):
+        packed(tmp_path, "out", {"a/0.png": png(0), "a/1.png": png(1)} | lost, classes=["a", "b"])
+
+
 def test_copies_are_counted_or_packed_once(tmp_path):
     files = {"a/0.png": png(0), "a/1.bmp": encoded(pixels(0), "BMP"), "a/2.png": png(0), "b/3.png": png(3)}
-    assert s.most_copies(packed(tmp_path, "all", files)) == 3
-    report = s.pack(tmp_path / "all-source", tmp_path / "once", copies_as_one=True)
+    assert s.most_copies(packed(tmp_path, "all", files, keep=["copies"])) == 3
+    report = s.pack(tmp_path / "all-source", tmp_path / "once")
     assert (report.count, report.most_copies, report.copies_dropped) == (2, 1, 2)
     assert contents(tmp_path / "once") == {png(0): "a", png(3): "b"}
 
@@ -64,13 +101,13 @@ def test_a_source_with_few_readable_images_is_refused(tmp_path, good):
     files = {f"a/{n}.png": png(n) if n < good else b"text" for n in range(3)}
     with pytest.raises(s.ShardError, match=f"{3 - good} of the 3 images cannot be read"):
         packed(tmp_path, "out", files)
-    assert s.has_readable_image(packed(tmp_path, "out", files, min_readable=0)) == bool(good)
+    assert s.unreadable_classes(packed(tmp_path, "out", files, min_readable=0)) == ([] if good else ["a"])
 
 
 def test_other_shards_without_a_readable_image_are_known(tmp_path):
     broken = tar([("0.png", b"text"), ("0.cls", b"0")])
     lay_out(tmp_path, {"a.tar": broken, "manifest.json": '{"classes": ["a"], "count": 1}'})
-    assert not s.has_readable_image(s.open_shards(tmp_path))
+    assert s.unreadable_classes(s.open_shards(tmp_path)) == ["a"]
 
 
 def test_the_state_follows_images_labels_and_persons_and_nothing_else(tmp_path):

@@ -119,11 +119,23 @@ FORMS = {
 @pytest.mark.parametrize("name", FORMS)
 def test_dicom_forms(tmp_path, name):
     data, plain = FORMS[name]
-    report = pack(lay_out(tmp_path / "source", {f"a/{name}": data}), tmp_path / "out")
+    keep = ["first-frame"] if name == "enhanced.dcm" else None
+    report = pack(lay_out(tmp_path / "source", {f"a/{name}": data}), tmp_path / "out", keep=keep)
     assert (report.unreadable, report.persons) == ([], 1)
     assert np.abs(shown(tmp_path / "out")[0].astype(int) - np.atleast_3d(plain)).max() <= 2
     assert not any(b"secret" in path.read_bytes().lower() for path in (tmp_path / "out").iterdir())
-    assert any("first frame" in note for note in report.notes) == (name == "enhanced.dcm")
+
+
+def test_further_frames_are_not_dropped_unasked(tmp_path):
+    with pytest.raises(ShardError, match=r"several frames.*'a/x\.dcm'.*--keep first-frame"):
+        pack(lay_out(tmp_path / "source", {"a/x.dcm": FORMS["enhanced.dcm"][0]}), tmp_path / "out")
+
+
+def test_scout_views_are_skipped(tmp_path):
+    scout = {"a/scout.dcm": dicom(GREY, ImageType=["ORIGINAL", "PRIMARY", "LOCALIZER"])}
+    source = lay_out(tmp_path / "source", scans("xy") | scout)
+    assert pack(source, tmp_path / "out").skipped == ["a/scout.dcm"]
+    assert pack(source, tmp_path / "kept", keep=["scouts"]).count == 3
 
 
 def test_a_range_replaces_the_window_and_is_in_rescaled_units(tmp_path):
@@ -140,7 +152,7 @@ def test_slopes_that_differ_need_a_range(tmp_path):
     }
     with pytest.raises(ShardError, match=r"2 different slopes.*--range"):
         pack(lay_out(tmp_path / "source", files), tmp_path / "out")
-    pack(tmp_path / "source", tmp_path / "out", range=(0, 4095))
+    pack(tmp_path / "source", tmp_path / "out", range=(0, 4095), keep=["copies"])
     bright, dim = shown(tmp_path / "out")
     assert np.abs(bright / 2 - dim).max() <= 1
 
@@ -203,7 +215,7 @@ def test_no_patient_is_on_both_sides(tmp_path):
 
 def test_patients_are_given_for_all_images_or_for_none(tmp_path):
     assert pack(lay_out(tmp_path / "blank", scans(["", ""])), tmp_path / "out").persons is None
-    with pytest.raises(ShardError, match=r"'b/01\.dcm' has none.*--no-persons"):
+    with pytest.raises(ShardError, match=r"'b/01\.dcm' does not.*--no-persons"):
         pack(lay_out(tmp_path / "some", scans(["7", ""])), tmp_path / "other")
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from shards.made_up import contents, encoded, lay_out, pixels, png
-from vpntk_shards import ShardError, decode_square, pack
+from vpntk_shards import ShardError, decode_square, open_shards, pack
 
 
 def advised(flag, words):
@@ -22,6 +22,12 @@ def packed(tmp_path):
         run.out = tmp_path / f"out{len(list(tmp_path.iterdir()))}"
         return pack(lay_out(tmp_path / "in", files), run.out, **options)
 
+    def refusal(files, **options):
+        with pytest.raises(ShardError) as caught:
+            run(files, **options)
+        return str(caught.value)
+
+    run.refusal = refusal
     return run
 
 
@@ -32,11 +38,10 @@ def packed(tmp_path):
         *("{c}/masks/{n}.png", "{c}/{n}_anno.bmp"),
     ],
 )
-def test_masks_are_named_and_can_be_left_out(packed, mask):
+def test_masks_are_refused_until_they_are_left_out(packed, mask):
     scans = [("with_mask", "scan (1)"), ("without_mask", "scan (2)")]
     files = [f"{c}/{n}.png" for c, n in scans] + [mask.format(c=c, n=n) for c, n in scans]
-    (note,) = packed(files).notes
-    report = packed(files, exclude=[advised("--exclude", note)])
+    report = packed(files, exclude=[advised("--exclude", packed.refusal(files))])
     assert contents(packed.out) == {png(0): "with_mask", png(1): "without_mask"} and report.notes == []
 
 
@@ -51,14 +56,17 @@ def test_masks_are_named_and_can_be_left_out(packed, mask):
 )
 def test_masks_whose_paths_differ_from_their_scans_by_a_word(packed, scan, mask):
     files = [form.format(c=c, n=n) for form in (scan, mask) for c, n in ("a1", "b2")]
-    (note,) = packed(files).notes
-    report = packed(files, exclude=[advised("--exclude", note)])
+    report = packed(files, exclude=[advised("--exclude", packed.refusal(files))])
     assert contents(packed.out) == {png(0): "a", png(1): "b"} and report.notes == []
 
 
 def test_masks_under_any_name_are_told_by_their_levels(packed):
-    files = {"a/0.png": png(0), "a/1.png": encoded(np.tri(8, dtype=bool)), "b/2.png": png(2)}
-    assert "as in a mask" in packed(files).notes[0]
+    files = {f"a/{n}.png": png(n) if n > 3 else encoded(np.tri(8, k=n, dtype=bool)) for n in range(8)}
+    assert "as masks do" in packed.refusal(files) and packed(files, keep=["masks"]).count == 8
+
+
+def test_a_declared_class_may_be_named_mask(packed):
+    assert packed(["mask/1.png", "no_mask/1.png"], classes=["mask", "no_mask"]).count == 2
 
 
 @pytest.mark.parametrize(
@@ -77,17 +85,19 @@ def test_masks_under_any_name_are_told_by_their_levels(packed):
     ],
     ids=lambda versions: versions[1],
 )
-def test_versions_of_one_photograph_are_named_and_can_be_one_person(packed, versions):
-    files = [
-        f"{label}/{version.format(name)}" for label, name in (("a", "leaf_1"), ("b", "leaf_2")) for version in versions
-    ]
-    (note,) = packed(files).notes
-    report = packed(files, person_pattern=advised("--person-pattern", note))
+def test_versions_of_one_photograph_are_refused_until_they_are_one_person(packed, versions):
+    files = {
+        f"{label}/{version.format(f'leaf_{seed}')}": encoded(np.rot90(pixels(seed), turns))
+        for seed, label in enumerate("ab")
+        for turns, version in enumerate(versions)
+    }
+    assert packed.refusal(files).endswith("--keep versions.") and packed(files, keep=["versions"]).count == 6
+    report = packed(files, person_pattern=advised("--person-pattern", packed.refusal(files)))
     assert (report.count, report.persons, report.notes) == (6, 2, [])
 
 
 def test_augmented_copies_that_name_no_original(packed):
-    assert "--persons" in packed(["a/aug_0_4711.png", "b/aug_0_815.png"]).notes[0]
+    assert "--persons" in packed.refusal(["a/aug_0_4711.png", "b/aug_0_815.png"])
 
 
 def test_versions_of_the_whole_set_side_by_side(packed, tmp_path):
@@ -104,6 +114,7 @@ def test_files_of_an_unknown_kind_are_named_unless_they_are_few(packed):
 
 def test_ordinary_names_get_no_note(packed):
     assert packed(["a/1.png", "a/1_2.png", "a/img_1.png", "b/1.png", "b/rotor_3.png", "b/with_mask_4.png"]).notes == []
+    assert packed({"b/1.jpg": png(8), "b/1_left.png": png(9)}, exclude=["*_?.png"]).count == 4
 
 
 def test_every_image_needs_a_person_in_its_path(packed):
@@ -131,11 +142,13 @@ def test_files_of_other_forms_are_named_with_their_step(packed, tmp_path, name, 
         pack(tmp_path / "in/a" / name, tmp_path / "out")
     with pytest.raises(ShardError, match=words):
         packed({"t.csv": f"file,dx\na/{name},x\n"}, label_column="dx")
-    assert re.search(words, " ".join(packed(["a/0.png"]).notes))
+    is_photograph = name == "x.HEIC"
+    assert re.search(words, packed.refusal(["a/0.png"]) if is_photograph else " ".join(packed(["a/0.png"]).notes))
+    assert packed(["a/x.png"], exclude=["0.png"]).count == 1
 
 
 def test_heic_under_a_jpegs_name(packed):
-    report = packed({"a/0.png": png(0), "b/1.jpg": b"\0\0\0\x18ftypheic" + bytes(40)})
+    report = packed({"a/0.png": png(0), "a/1.jpg": b"\0\0\0\x18ftypheic" + bytes(40)})
     assert "HEIC" in report.notes[0]
 
 
@@ -229,13 +242,18 @@ def test_a_second_copy_of_the_whole_set_within_it(packed):
     assert packed(files, exclude=[advised("--exclude", str(refusal.value))]).class_counts == [1, 1]
 
 
-def test_wide_images_are_named_and_can_be_padded(packed):
-    wide = pixels(0, 8, 32)
-    files = {"a/0.png": encoded(wide), "b/1.png": png(1)}
-    assert "--fit pad" in packed(files).notes[0]
-    assert packed(files, fit="pad").notes == []
-    padded, square = contents(packed.out)
-    assert square == png(1) and np.array_equal(decode_square(padded, 32), np.pad(wide, [(12, 12), (0, 0), (0, 0)]))
+@pytest.mark.parametrize("fit", ["auto", "pad", "crop"])
+def test_a_wide_image_is_padded_unless_it_is_to_be_cropped(packed, fit):
+    wide = pixels(0, 18, 32)
+    packed({"a/0.png": encoded(wide)}, fit=fit)
+    (data,) = contents(packed.out)
+    right = wide[:, 7:25] if fit == "crop" else np.pad(wide, [(7, 7), (0, 0), (0, 0)])
+    assert np.array_equal(decode_square(data, 32, open_shards(packed.out).manifest.fit), right)
+    assert (data == encoded(wide)) == (fit != "pad")
+
+
+def test_a_fifth_is_the_most_that_is_cropped():
+    assert [len(decode_square(encoded(pixels(0, height, 20)), 32)) for height in (15, 16, 25, 26)] == [20, 16, 20, 26]
 
 
 @pytest.mark.parametrize("level", [0, 126, 250])

@@ -58,7 +58,7 @@ def test_each_form_decodes_like_its_plain_form(tmp_path, name):
     is_kept = name.endswith("jpg") or name in ("grey.png", "turned.png")
     assert sample.data == data if is_kept else sample.data.startswith(b"\x89PNG")
     for form in (data, sample.data):
-        square = decode_square(form, 64)
+        square = decode_square(form, 64, "crop")
         assert (square.shape, square.dtype, square.flags.writeable) == ((16, 16, 3), np.uint8, True)
         assert np.abs(square.astype(int) - np.atleast_3d(plain)[:, 4:20]).max() <= tolerance
 
@@ -66,7 +66,7 @@ def test_each_form_decodes_like_its_plain_form(tmp_path, name):
 def test_reduction_is_antialiased_and_sees_only_the_square():
     stripes = np.full((100, 60), 255, np.uint8)
     stripes[20:80] = np.arange(60) % 2 * 200
-    square = decode_square(encoded(stripes), 7)
+    square = decode_square(encoded(stripes), 7, "crop")
     assert square.shape == (7, 7, 3) and np.abs(square.astype(int) - 100).max() <= 5
 
 
@@ -128,7 +128,7 @@ def test_the_contact_sheet_shows_each_class_as_it_is_cropped(tmp_path):
     wide = np.full((8, 24, 3), (1, 2, 3), np.uint8)
     wide[:, 8:16] = (200, 0, 0)
     files = {"a/0.png": encoded(wide), "日本\nb/0.png": encoded(np.full((8, 8, 3), (0, 0, 200), np.uint8))}
-    report = pack(lay_out(tmp_path / "source", files), tmp_path / "out")
+    report = pack(lay_out(tmp_path / "source", files), tmp_path / "out", fit="crop")
     with Image.open(report.contact_sheet) as sheet:
         areas = {colour: count for count, colour in sheet.getcolors(2**16)}
     assert areas[200, 0, 0] == areas[0, 0, 200] == 96 * 96 and (1, 2, 3) not in areas

@@ -17,7 +17,6 @@ FAULTS = {
     "compressed": ({"a.tar": gzip.compress(GOOD)}, "decompress"),
     "key-adjacent": ({"a.tar": tar(members([0, 0]))}, "repeated key"),
     "key-apart": ({"a.tar": tar(members([0, 1, 0]))}, "repeated key"),
-    "key-in-two-tars": ({"a.tar": GOOD, "b.tar": tar(members([2]))}, r"'2' is in a\.tar and again in b\.tar"),
     "dots-in-keys": ({"a.tar": tar(members([1, 2], prefix="a."))}, "ends at its first dot"),
     "no-label": ({"a.tar": tar(members([0])[:1])}, r"one KEY\.cls"),
     "label-too-high": ({"a.tar": tar([("0.png", png(0)), ("0.cls", b"2")])}, "not a class index from 0 to 1"),
@@ -41,10 +40,17 @@ def test_existing_tars_are_indexed_in_place(tmp_path, format):
 
 def test_indexing_with_persons_and_findings(tmp_path):
     more = tar([("3.jpg", b"broken"), ("3.cls", b"0"), ("4.cls", b"0"), ("4.png", png(0))])
-    lay_out(tmp_path, {"tars/a.tar": GOOD, "tars/b.tar": more, "p.csv": "key,person\n0,x\n1,y\n2.png,x\n3,x\n4,z\n"})
+    lay_out(tmp_path, {"tars/a.tar": GOOD, "tars/b.tar": more, "p.csv": "key,person\n0,x\n1,y\n2.png,x\n3,x\n4,x\n"})
     report = index(tmp_path / "tars", tmp_path / "out", classes=["a", "b"], persons=tmp_path / "p.csv")
-    assert (report.persons, report.unreadable, report.duplicates) == (3, ["3"], [["0", "4"]])
-    assert [sample.person_images for sample in read_all(tmp_path / "out")] == [3, 1, 3, 3, 1]
+    assert (report.persons, report.unreadable, report.duplicates) == (2, ["3"], [["0", "4"]])
+    assert [sample.person_images for sample in read_all(tmp_path / "out")] == [3, 1, 3, 3]
+
+
+def test_a_copied_tar_counts_once(tmp_path):
+    source = lay_out(tmp_path / "tars", {"a.tar": GOOD, "b.tar": GOOD})
+    assert index(source, tmp_path / "out", classes=["a", "b"]).count == len(read_all(tmp_path / "out")) == 3
+    with pytest.raises(ShardError, match=r"'0' is in a\.tar and again in b\.tar"):
+        open_shards(lay_out(source, {"manifest.json": '{"classes": ["a", "b"], "count": 6}'}))
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -161,9 +167,11 @@ def test_tars_of_several_splits(tmp_path, command, train, valid):
 
 @both_commands
 @pytest.mark.parametrize("held_out", ["set-dev-00", "testset", "setVal"])
-def test_tars_that_may_be_held_out_are_named(tmp_path, command, held_out):
+def test_tars_that_may_be_held_out_are_refused(tmp_path, command, held_out):
     source = lay_out(tmp_path / "tars", {"set.tar": tar_of("01"), f"{held_out}.tar": tar_of("1", first=2)})
-    assert f"'{held_out}.tar' may be a validation" in command(source, tmp_path / "all", classes=CLASSES).notes[0]
+    with pytest.raises(ShardError, match=f"'{held_out}.tar' may be a validation.*--split all"):
+        command(source, tmp_path / "all", classes=CLASSES)
+    assert command(source, tmp_path / "all", classes=CLASSES, split="all").count == 3
     (source / "valid").mkdir()
     (source / f"{held_out}.tar").rename(source / f"valid/{held_out}.tar")
     command(source, tmp_path / "train", classes=CLASSES)

@@ -62,13 +62,8 @@ def test_named_columns_in_each_format(labels_of, tmp_path, suffix):
 
 @pytest.mark.parametrize("suffix", [".csv", ".jsonl", ".xlsx"])
 def test_unknown_columns_are_listed_with_the_flags(labels_of, suffix):
-    with pytest.raises(ShardError, match=r"It has: id_code, diagnosis\. .*--file-column and --label-column"):
+    with pytest.raises(ShardError, match=r"--file-column.*--label-column.*It has: id_code, diagnosis\."):
         labels_of([["id_code", "diagnosis"], ["0", "x"]], suffix=suffix)
-
-
-def test_a_likely_column_of_persons_is_pointed_out(labels_of):
-    labels_of(numbered(["label", "Patient ID"], ["a", 1]))
-    assert labels_of.report.persons is None and "'Patient ID'" in labels_of.report.notes[0]
 
 
 @pytest.mark.parametrize(
@@ -145,7 +140,7 @@ def test_columns_of_findings_need_a_task(labels_of, cells, negative, right):
         ({"person_column": "who"}, "no column 'who'. Give --person-column one of: file, label, age"),
         ({"label_column": "label,age"}, "holds 'a', where it needs 1 or 0"),
         ({"label_column": "label,age", "task": "b"}, "none of the label columns"),
-        ({"file_column": "age"}, "such as '50', names one of its images"),
+        ({"file_column": "age"}, "such as '50', names one of its folders or images"),
         ({"split": "test"}, "has no split 'test'"),
     ],
 )
@@ -177,12 +172,24 @@ def test_chestmnist_needs_a_task(tmp_path):
     assert (report.classes, report.class_counts) == (["not_Effusion", "Effusion"], [2, 1])
 
 
+@pytest.mark.parametrize(("gap", "separator"), [(" ", " "), ("+", "+"), (" and ", " and "), ("_", "|")])
+def test_a_finding_within_a_cell_that_cannot_be_split_is_never_a_no(labels_of, gap, separator):
+    rows = numbered(["label"], ["rust"], [f"scab{gap}rust"], ["crusty"])
+    with pytest.raises(ShardError, match=r"'rust' is a word of the cell 'scab.*--separator"):
+        labels_of(rows, task="rust")
+    assert labels_of(rows, task="rust", separator=separator) == [
+        "rust",
+        "rust" if gap == separator else "not_rust",
+        "not_rust",
+    ]
+
+
 def test_a_parquet_file_of_paths_is_followed_within_its_folder(tmp_path):
     source = lay_out(tmp_path, ["set/images/0.png", "set/images/1.png", "outside.png"]) / "set"
     paths = ["images/0.png", "/old/set/images/1.png", "../outside.png"]
     save(source / "train.parquet", [["image", "label"], *([{"bytes": b"", "path": path}, path[-5]] for path in paths)])
     for number, given in enumerate((source, source / "train.parquet")):
-        assert pack(given, tmp_path / f"out{number}").unreadable == ["../outside.png"]
+        assert pack(given, tmp_path / f"out{number}", min_readable=0).unreadable == ["../outside.png"]
         assert contents(tmp_path / f"out{number}") == {png(0): "0", png(1): "1", b"": "e"}
     (tmp_path / "alone").mkdir()
     with pytest.raises(ShardError, match="3 of the 3 images cannot be read"):

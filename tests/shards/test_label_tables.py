@@ -60,7 +60,7 @@ def test_declared_classes_match_in_any_case_or_by_index(pack_with, labels):
 @pytest.mark.parametrize(
     ("table", "message"),
     [
-        ("a.1.png,cat\n", "no header with the columns"),
+        ("a.1.png,cat\n", "no column 'file'"),
         ("file,label,Label\na.1.png,a,b\n", "2 columns named 'label'"),
         (TABLE + "a.1.png,dog,p1\n", "line 5: 'a.1.png' is listed again"),
         (TABLE.replace("p2", "#N/A"), "line 4: 'sub/c.png' has no person"),

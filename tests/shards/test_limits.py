@@ -2,13 +2,14 @@ import os
 import struct
 import subprocess
 import sys
+import tarfile
 import zlib
 
 import numpy as np
 import pytest
 
 from shards.made_up import lay_out, png
-from vpntk_shards import decode_square
+from vpntk_shards import ShardError, decode_square, index, pack
 
 # Allows 64 MiB more address space than the imports took: far less than any of these inputs would need.
 UNDER_A_CAP = """
@@ -62,3 +63,34 @@ def test_too_large_a_file(tmp_path):
 def test_too_many_classes(tmp_path):
     np.savez(tmp_path / "a.npz", train_images=np.zeros((1, 8, 8), np.uint8), train_labels=[10**12])
     assert "classes, and the limit is 10,000" in refusal(tmp_path / "a.npz", tmp_path)
+
+
+def test_too_many_tars(tmp_path):
+    assert "more than 1,000,000 tars" in refusal(tmp_path / "{0..999999999}.tar", tmp_path)
+
+
+def test_too_large_a_tar_header(tmp_path):
+    header = tarfile.TarInfo("pax")
+    header.type = tarfile.XHDTYPE
+    header.size = 2**31
+    source = lay_out(tmp_path / "source", {"a.tar": header.tobuf(tarfile.USTAR_FORMAT)})
+    os.truncate(source / "a.tar", 2**32)
+    for command in (pack, index):
+        with pytest.raises(ShardError, match=r"A header in .* the limit is 1 MiB"):
+            command(source, tmp_path / "out", classes=["a"])
+
+
+def test_too_long_a_class_name(tmp_path):
+    with pytest.raises(ShardError, match="too long to be a synthetic set's folder"):
+        pack(lay_out(tmp_path / "source", ["a/0.png"]), tmp_path / "out", classes=["a", "?" * 90])
+
+
+@pytest.mark.parametrize("name", ["a.tar", "a.parquet", "a.npz", "metadata.csv", "metadata.xlsx"])
+def test_a_pipe_is_not_waited_for(tmp_path, name):
+    source = lay_out(tmp_path / "source", ["0.png"])
+    os.mkfifo(source / name)
+    with pytest.raises(ShardError, match="is a pipe"):
+        pack(source / name if name == "a.npz" else source, tmp_path / "out")
+    if name == "a.tar":
+        with pytest.raises(ShardError, match="is a pipe"):
+            index(source, tmp_path / "out", classes=["a"])

@@ -148,13 +148,15 @@ def test_one_zero_among_signs_asks_what_means_no(counts):
     mixed = column("Edema", 1, 0, -1, -1, "")
     with pytest.raises(ShardError, match="--negative 0,-1"):
         counts(mixed, task="Edema")
+    with pytest.raises(ShardError, match="-1 beside empty cells"):
+        counts(column("Edema", 1, -1, ""), task="Edema")
     declared = {"0": [1, 1], "-1": [2, 1], "0,-1": [3, 1], "0,blank": [2, 1]}
     assert {cells: counts(mixed, task="Edema", negative=cells.split(",")) for cells in declared} == declared
 
 
 def test_tables_without_a_doubt_need_no_flag(counts):
     assert counts(column("Edema", 1, 0, 0, "", "NA"), task="Edema") == [2, 1]
-    assert counts(column("Edema", 1, -1, -1, "", "NA"), task="Edema") == [2, 1]
+    assert counts(column("Edema", 1, -1, -1, "NA"), task="Edema") == [2, 1]
     assert counts(column("Edema,Mass", "1,-1", "0,0"), task="Edema", label_column="Edema,Mass") == [1, 1]
     assert counts("file,label\na/0.png,x\nb/0.png,y\nc/0.png,y\n") == [1, 1]
 
@@ -206,11 +208,12 @@ def test_ids_that_may_be_one_person_or_two(tmp_path):
 def test_copies_and_links_in_two_classes_are_no_single_unit(tmp_path):
     source = lay_out(tmp_path / "source", {"a/0.png": png(0), "b/0.png": png(0), "b/1.png": png(1)})
     with pytest.raises(ShardError, match="same picture in two classes"):
-        pack(source, tmp_path / "out", copies_as_one=True)
+        pack(source, tmp_path / "out")
+    assert pack(source, tmp_path / "without", copies_as_one=True).class_counts == [0, 1]
     (source / "a/1.png").hardlink_to(source / "b/1.png")
     with pytest.raises(ShardError, match="links to one file, in two classes"):
         pack(source, tmp_path / "out")
-    pack(source, tmp_path / "out", copies_as_one=True, exclude=["b/0.png", "a/1.png"])
+    pack(source, tmp_path / "out", exclude=["b/0.png", "a/1.png"])
     assert contents(tmp_path / "out") == {png(0): "a", png(1): "b"}
 
 

@@ -181,20 +181,20 @@ def test_two_packs_do_not_share_one_draft(tmp_path, monkeypatch):
         return real(*arguments)
 
     monkeypatch.setattr(packing, "_draw_sheet", meanwhile)
-    assert pack(source, tmp_path / "out").count == len(read_all(tmp_path / "out")) == COUNT
+    assert pack(source, tmp_path / "out").count == len(read_all(tmp_path / "out")) == 20
 
 
 def test_converted_bytes_are_freed_as_the_tars_are_written(tmp_path):
-    kill_at("write_tar", 5, tmp_path / "out", folders(tmp_path / "source"), test_fraction=0.1, copies_as_one=False)
+    kill_at("write_tar", 5, tmp_path / "out", folders(tmp_path / "source"), test_fraction=0.1, keep=["copies"])
     assert 0 < len(list((tmp_path / "out").rglob("*.bytes"))) <= 3
 
 
 def test_a_large_set_keeps_its_persons_beside_the_manifest(tmp_path, monkeypatch):
     source = folders(tmp_path / "source")
     lay_out(tmp_path, {"p.csv": "file,person\n" + "".join(f"{n}.png,{int(n**0.5)}\n" for n in range(COUNT))})
-    pack(source, tmp_path / "listed", persons=tmp_path / "p.csv", shard_size=5)
+    pack(source, tmp_path / "listed", persons=tmp_path / "p.csv", shard_size=5, keep=["copies"], fit="crop")
     monkeypatch.setattr(manifest, "MOST_LISTED_IMAGES", COUNT - 1)
-    pack(source, tmp_path / "beside", persons=tmp_path / "p.csv", shard_size=5)
+    pack(source, tmp_path / "beside", persons=tmp_path / "p.csv", shard_size=5, keep=["copies"], fit="crop")
     listed, beside = open_shards(tmp_path / "listed"), open_shards(tmp_path / "beside")
     assert (listed.manifest.format_version, beside.manifest.format_version) == (1, 2)
     assert not any(block.person_images for block in beside.blocks)

@@ -90,7 +90,7 @@ def test_damaged_folders_are_refused_on_opening(packed, message):
 
 
 MANIFEST_FAULTS = {
-    "format version 3": lambda m: m.update(format_version=3, classes={"of another": "shape"}),
+    "format version 4": lambda m: m.update(format_version=4, classes={"of another": "shape"}),
     "lists shard-000000.tar twice": lambda m: m["shards"].append(m["shards"][0]),
     "samples of copy.tar twice": lambda m: m["shards"].append({**m["shards"][0], "name": "copy.tar"}),
     "its count is 4": lambda m: m.update(count=4),

@@ -13,7 +13,7 @@ from ..files import is_dicom
 from ..hashes import UNREADABLE, hash_pixels
 from ..limits import check_file_size
 from . import ordinary, tiff
-from .levels import Reading, as_image, is_padded, squared, to_pixels, with_square_pixels
+from .levels import Reading, as_image, as_pixels, padded, to_pixels, with_square_pixels
 from .picture import DAMAGED, Picture, UnreadableError
 
 # A picture is judged by a grid of about this many pixels a side, without the darkest and the brightest hundredth.
@@ -104,8 +104,8 @@ def convert(name: str, data: bytes, reading: Reading) -> Converted:
     by_type = reading.range is None and picture.window is None
     traits, level, miniature = _look_at(pixels, picture, by_type)
     pixels = with_square_pixels(name, pixels, picture.pixel_width)
-    if reading.fit == "pad":
-        pixels = squared(pixels, reading.fit)
+    if reading.fit == "pad" and pixels.shape[0] != pixels.shape[1]:
+        pixels = as_pixels(padded(as_image(pixels), reading.fit))
     is_unchanged = pixels is picture.values
     extension, data = picture.original if is_unchanged and picture.original else ("png", encode_png(pixels, effort=2))
     check_file_size(f"{name}, as a PNG,", len(data))
@@ -144,26 +144,32 @@ def decode_square(data: bytes, size: int, fit: str = "auto") -> np.ndarray | Non
     A larger square is reduced with an antialiased bilinear filter, and a smaller one is left as it is.
     Returns None for anything that cannot be decoded or is past the pixel limit. Never raises.
     """
-    if (pixels := _decoded(data)) is None:
+    if (image := _decoded(data)) is None:
         return None
-    pixels = squared(pixels, fit)
-    if len(pixels) > size:
-        pixels = np.atleast_3d(as_image(pixels).resize((size, size), Image.Resampling.BILINEAR))
-    return pixels.copy() if pixels.shape[2] == 3 else pixels.repeat(3, axis=2)
+    image = padded(image, fit)
+    side = min(image.size)
+    if image.width != image.height:
+        left = (image.width - side) // 2
+        top = (image.height - side) // 2
+        image = image.crop((left, top, left + side, top + side))
+    if side > size:
+        image = image.resize((size, size), Image.Resampling.BILINEAR)
+    return np.array(image if image.mode == "RGB" else image.convert("RGB"))
 
 
 def decode_whole(data: bytes, fit: str = "crop") -> Image.Image | None:
     """An upright image in RGB, padded where `fit` pads it and never cropped. None where `decode_square` gives that."""
-    if (pixels := _decoded(data)) is None:
-        return None
-    return as_image(squared(pixels, fit) if is_padded(pixels, fit) else pixels).convert("RGB")
+    return None if (image := _decoded(data)) is None else padded(image, fit).convert("RGB")
 
 
-def _decoded(data: bytes) -> np.ndarray | None:
+def _decoded(data: bytes) -> Image.Image | None:
+    """In grey or RGB."""
     try:
+        if (image := ordinary.plain_image(data)) is not None:
+            return image if image.mode in ("L", "RGB") else image.convert("RGB")
         picture = read_picture("", data, _AS_STORED)
-        return with_square_pixels("", to_pixels("", picture, _AS_STORED), picture.pixel_width)
-    except (ShardError, UnreadableError):
+        return as_image(with_square_pixels("", to_pixels("", picture, _AS_STORED), picture.pixel_width))
+    except Exception:  # Parsers raise many types on damaged files.
         return None
 
 

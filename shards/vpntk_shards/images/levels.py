@@ -68,7 +68,7 @@ def to_pixels(name: str, picture: Picture, reading: Reading) -> np.ndarray:
         opacity = _between(picture.values[..., picture.alpha, None], (0, picture.full[1])).clip(0, 1)
         pixels = _rounded((pixels if picture.premultiplied else pixels * opacity) + BACKGROUND * (1 - opacity))
     if reading.grey and not is_grey(pixels):
-        pixels = _as_pixels(as_image(pixels).convert("L"))
+        pixels = as_pixels(as_image(pixels).convert("L"))
     return pixels
 
 
@@ -79,30 +79,21 @@ def with_square_pixels(name: str, pixels: np.ndarray, pixel_width: float) -> np.
     height = round(pixels.shape[0] / min(pixel_width, 1))
     width = round(pixels.shape[1] * max(pixel_width, 1))
     check_pixels(f"{name}, by its pixel spacing,", width, height)
-    return _as_pixels(as_image(pixels).resize((width, height), Image.Resampling.BILINEAR))
+    return as_pixels(as_image(pixels).resize((width, height), Image.Resampling.BILINEAR))
 
 
-def is_padded(pixels: np.ndarray, fit: str) -> bool:
-    return min(pixels.shape[:2]) / max(pixels.shape[:2]) < _LEAST_KEPT[fit]
-
-
-def squared(pixels: np.ndarray, fit: str) -> np.ndarray:
-    """The central square of a picture, or all of it in the middle of a black one."""
-    height, width = pixels.shape[:2]
-    side = min(height, width)
-    if not is_padded(pixels, fit):
-        top = (height - side) // 2
-        left = (width - side) // 2
-        return pixels if height == width else pixels[top : top + side, left : left + side]
-    image = as_image(pixels)
+def padded(image: Image.Image, fit: str) -> Image.Image:
+    """The picture in the middle of a black square, if `fit` pads one of its shape. Otherwise the picture itself."""
+    if min(image.size) / max(image.size) >= _LEAST_KEPT[fit]:
+        return image
     image.thumbnail((_LARGEST_PADDED, _LARGEST_PADDED), Image.Resampling.BILINEAR, reducing_gap=None)
     side = max(image.size)
     square = Image.new(image.mode, (side, side))
     square.paste(image, ((side - image.width) // 2, (side - image.height) // 2))
-    return _as_pixels(square)
+    return square
 
 
-def _as_pixels(image: Image.Image) -> np.ndarray:
+def as_pixels(image: Image.Image) -> np.ndarray:
     return np.atleast_3d(np.asarray(image))
 
 

@@ -8,11 +8,14 @@ from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from .. import limits
 from ..errors import ShardError
+from ..files import is_dicom
 from .picture import DAMAGED, Picture, UnreadableError, full_range, upright
 
 # Only these parsers see the input. Some of Pillow's others, such as EPS, start external programs.
 _FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
 _STORED_AS_IS = {"JPEG": "jpg", "MPO": "jpg", "PNG": "png"}
+_START_OF_JPEG = b"\xff\xd8"
+_STORED_STARTS = (_START_OF_JPEG, b"\x89PNG")
 _START_OF_SCAN = b"\xff\xda"
 _END_OF_JPEG = b"\xff\xd9"
 # Where a header gives the bits of each value: in a PNG, and from the start of a JPEG 2000 code stream.
@@ -42,16 +45,21 @@ def open_image(name: str, data: bytes) -> Image.Image:
     return image
 
 
+def plain_image(data: bytes) -> Image.Image | None:
+    """An opaque JPEG or PNG of 8 bits, as `pack` stores every image, needs no way through NumPy. None for any other."""
+    if not data.startswith(_STORED_STARTS) or is_dicom(data):
+        return None
+    image = open_image("", data)
+    return None if image.has_transparency_data or _depth(image, data) > 8 else _loaded("", image, data)[0]
+
+
 def read(name: str, data: bytes) -> Picture:
     image = open_image(name, data)
     if (bits := _depth(image, data)) > 8:
         return _deep(image, data, bits)
     extension = _STORED_AS_IS.get(image.format or "")
     frames = 1 if extension == "jpg" else 1 + getattr(image, "is_animated", False)
-    if extension == "jpg" and data.rfind(_END_OF_JPEG) < data.rfind(_START_OF_SCAN):
-        data = _with_end_marker(name, data)
-        image = open_image(name, data)
-    ImageOps.exif_transpose(image, in_place=True)
+    image, data = _loaded(name, image, data)
     mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
     mode += "A" * image.has_transparency_data
     values = np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))
@@ -61,6 +69,15 @@ def read(name: str, data: bytes) -> Picture:
     alpha = len(mode) - 1 if mode.endswith("A") else None
     original = (extension, data) if extension else None
     return Picture(values=values, full=(0, 255), alpha=alpha, original=original, frames=frames)
+
+
+def _loaded(name: str, image: Image.Image, data: bytes) -> tuple[Image.Image, bytes]:
+    """The upright pixels, and the bytes that hold them."""
+    if data.startswith(_START_OF_JPEG) and _START_OF_SCAN in data[data.rfind(_END_OF_JPEG) + 1 :]:
+        data = _with_end_marker(name, data)
+        image = open_image(name, data)
+    ImageOps.exif_transpose(image, in_place=True)
+    return image, data
 
 
 def _depth(image: Image.Image, data: bytes) -> int:

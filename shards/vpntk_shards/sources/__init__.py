@@ -85,7 +85,7 @@ def kind_of(folder: Path, options: Options) -> tuple[Kind, Listing]:
     """The kind of a folder, and its listing if that was needed to tell."""
     has_columns = options.file_column is not None or options.label_column is not None
     if is_celeba(folder) and options.label_column is None and (options.labels is None or options.task is not None):
-        return "celeba", Listing(folder, [], [])
+        return "celeba", Listing(folder, [], sorted(path.name for path in folder.iterdir()))
     listing = list_folder(folder)
     listing.others[:] = [name for name in listing.others if not options.excludes(name)]
     # A synthetic set's table is for Hugging Face, and holds joint classes in parts.

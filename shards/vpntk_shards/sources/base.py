@@ -182,7 +182,7 @@ class Source:
     classes: list[str]
     # The refusal, if a table beside the images names persons that cannot be read, and no others are found.
     unread_persons: str | None = None
-    # The tables that were read for labels.
+    # The tables that hold the source's own rows.
     tables: Sequence[Path] = ()
     # The folder, where the names are files in one.
     root: Path | None = None

@@ -25,7 +25,6 @@ _SUBFOLDERS = ("", "Anno", "Eval", "Img")
 
 _SPLITS = {"0": "train", "1": "valid", "2": "test", **SPLIT_NAMES}
 _SEPARATORS = SEPARATORS + " "
-# Its group is the end of the name, without leading zeros. That is the same in every spelling that finds a file.
 _IMAGE_NAME = re.compile(rf"0*(\w+)\.(?:{'|'.join(sorted(IMAGE_EXTENSIONS))})\b", re.IGNORECASE)
 # A header with two of these is CelebA's.
 _TYPICAL = frozenset({"5_o_clock_shadow", "bangs", "black_hair", "blond_hair", "brown_hair", "smiling", "wearing_hat"})
@@ -56,12 +55,9 @@ def is_attribute_file(path: Path, task: str) -> bool:
 
 def splits(root: Path) -> set[str]:
     """The splits that have an image on disk. A partial copy often has only `train`."""
-    if _find(root, _PARTITIONS) is None:
-        return set()
     originals = _originals(root)
-    names = [name.rpartition("/")[2] for name in list_folder(_find(root, _IMAGES) or root).images]
-    partition = _partition(root)
-    return {partition[stem] for name in names if (stem := _stem(originals.get(_stem(name), name))) in partition}
+    names = [originals.get(_key(name), name) for name in list_folder(_find(root, _IMAGES) or root).images]
+    return set(filter(None, map(_partition(root, names).get, map(_key, names))))
 
 
 def read(root: Path, options: Options) -> Source:
@@ -78,17 +74,18 @@ def read(root: Path, options: Options) -> Source:
     task, rows = _labelled_rows(table, options)
     absent = _blank_other_rows(table, listing.images)
     originals = _originals(root)
-    partition = _partition(root)
+    partition = _partition(root, [originals.get(_key(name), name) for name in listing.images])
     split = options.chosen_split(set(partition.values()), root)
     files = FileNames(listing.images)
     listed: dict[int, _Row] = {}
     # The original name of each image of the split.
     inside: dict[int, str] = {}
-    missing = sum(split in (None, partition.get(_stem(originals.get(_stem(name), name)))) for name in absent)
+    absent_originals = (_key(originals[key]) if key in originals else key for key in absent)
+    missing = sum(split in (None, its) for its in map(partition.get, absent_originals))
     for row in rows:
         position = files.find(row.file)
-        original = originals.get(_stem(row.file), row.file)
-        its_split = partition.get(_stem(original))
+        original = originals.get(_key(row.file), row.file)
+        its_split = partition.get(_key(original))
         is_inside = split in (None, its_split)
         if position is None:
             missing += is_inside
@@ -135,16 +132,16 @@ def _persons(root: Path, names: list[str], options: Options) -> list[str] | None
     return require_all(persons, names, path)
 
 
-def _blank_other_rows(table: TextTable, files: Collection[str]) -> list[str]:
-    """Blank the rows that cannot mean one of these files, and give the names in them.
+def _blank_other_rows(table: TextTable, files: Collection[str]) -> dict[str, str]:
+    """Blank the rows that cannot mean one of these files, and give the rest of each by its file's `_key`.
 
     A partial copy has lists of ten times its length, and parsing those would take longer than decoding its images.
     """
-    wanted = {match[1].lower() for match in map(_IMAGE_NAME.search, files) if match}
-    others = []
+    wanted = set(map(_key, files))
+    others = {}
     for line, match in enumerate(map(_IMAGE_NAME.search, table.lines)):
-        if match and match[1].lower() not in wanted:
-            others.append(match[0])
+        if match and (key := match[1].lower()) not in wanted:
+            others[key] = match.string.replace(match[0], "")
             table.lines[line] = ""
     return others
 
@@ -157,8 +154,10 @@ def _find(root: Path, names: tuple[str, ...]) -> Path | None:
     return next((path for name in names for folder in _SUBFOLDERS if (path := root / folder / name).exists()), None)
 
 
-def _stem(name: str) -> str:
-    return name.rsplit(".", 1)[0].lower()
+def _key(name: str) -> str:
+    """The end of an image's name, without leading zeros. That is the same in every spelling that finds the file."""
+    match = _IMAGE_NAME.search(name)
+    return (match[1] if match else name.lstrip("0") or "0").lower()
 
 
 def _labelled_rows(table: TextTable, options: Options) -> tuple[Task, Iterator[_Row]]:
@@ -199,19 +198,21 @@ def _labelled_rows(table: TextTable, options: Options) -> tuple[Task, Iterator[_
     return task, rows()
 
 
-def _partition(root: Path) -> dict[str, str]:
-    """The split of each image, by its name without extension. Empty without a partition file."""
+def _partition(root: Path, files: Collection[str]) -> dict[str, str]:
+    """The split of each image, by its `_key`. Only the rows of `files` are checked. Empty without a partition file."""
     if (path := _find(root, _PARTITIONS)) is None:
         return {}
     table = TextTable(path)
-    partition: dict[str, str] = {}
+    others = _blank_other_rows(table, files)
+    meanings = {rest: _SPLITS.get(rest.strip(_SEPARATORS + '"\n').removesuffix(".0")) for rest in set(others.values())}
+    partition = {key: split for key, rest in others.items() if (split := meanings[rest])}
     columns = FILE_COLUMNS, ("partition", "split")
     header = table.find_header(*columns)
     for line, (file, value) in table.records(header, *columns) if header else table.pairs():
         if _IMAGE_NAME.search(file):
             if (split := _SPLITS.get(value.lower().removesuffix(".0"))) is None:
                 raise table.fault(line, f"the partition is {value!r}. Make it 0 (train), 1 (valid) or 2 (test).")
-            if partition.setdefault(_stem(file), split) != split:
+            if partition.setdefault(_key(file), split) != split:
                 raise table.fault(line, f"{file!r} is in two partitions. Keep one row for each image.")
     if not partition:
         raise ShardError(f"{path} lists no image. Each row needs a file name and 0, 1 or 2.")
@@ -222,4 +223,4 @@ def _originals(root: Path) -> dict[str, str]:
     """CelebAMask-HQ renumbers its images. Partitions and identities go by the original names."""
     if (path := _find(root, _HQ_ORIGINALS)) is None:
         return {}
-    return {cells[0]: cells[2] for line in TextTable(path).lines if len(cells := line.split()) == 3}
+    return {_key(cells[0]): cells[2] for line in TextTable(path).lines if len(cells := line.split()) == 3}

@@ -59,6 +59,7 @@ def read_folder(listing: Listing, options: Options) -> Source:
         if len(folders := sorted({path.parent for path in files[split]})) > 1:
             raise ShardError(f"{folders[0]} and {folders[1]} may be two versions of the same images. Pack one of them.")
     source = _read([path for split in files if split in chosen for path in files[split]], root, options, by_column)
+    source.tables = [path for its in files.values() for path in its]
     if None not in chosen:
         source.skipped = [str(path.relative_to(root)) for path in files.get(None, [])]
     return source
@@ -96,7 +97,6 @@ def _read(paths: list[Path], folder: Path, options: Options, by_column: bool) ->
         persons=[row.person for row in kept if row.person] or None,
         images=partial(_images, paths, folder, options, places),
         classes=list(dict.fromkeys(classes + in_order(names))),
-        tables=paths,
         left_out=len(inside) - len(kept),
         notes=split_note(splits, (row.split for row in rows)),
     )

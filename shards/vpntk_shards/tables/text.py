@@ -83,7 +83,7 @@ class TextTable(Table):
     def _rows(self, start: int, separator: str) -> Iterator[Row]:
         reader = csv.reader(islice(self.lines, start, None), delimiter=separator, skipinitialspace=True, strict=True)
         try:
-            for raw in reader:
+            for raw in filter(None, reader):
                 if cells := trimmed(raw):
                     yield start + reader.line_num, cells
         except csv.Error as error:
@@ -91,7 +91,8 @@ class TextTable(Table):
 
     def pairs(self) -> Iterator[Row]:
         """Two columns without a header, as CelebA has them."""
-        last = next((line for line in reversed(range(len(self.lines))) if re.search(r"\w", self.lines[line])), None)
+        filled = (line for line in reversed(range(len(self.lines))) if self.lines[line])
+        last = next((line for line in filled if re.search(r"\w", self.lines[line])), None)
         if last is None:
             raise ShardError(f"{self.path} is empty. It needs a row for each image.")
         return (row for row in self.rows(0, like=last, separators=SEPARATORS + " ") if len(row[1]) == 2)
