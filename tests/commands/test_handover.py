@@ -2,18 +2,28 @@
 
 import json
 import os
+import re
+import runpy
+import shutil
 import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
 
 import pytest
+import timm
+import torch
 from datasets import load_dataset
 from huggingface_hub import DatasetCard
+from markdown_it import MarkdownIt
 from torchvision.datasets import ImageFolder
 
 import vpntk_dist
 from support import CLASSES, make_shards, pictures
+from vpntk_dist.commands.evaluate_settings import EvaluateOptions
+from vpntk_dist.commands.run.handover import write_run_readme
+from vpntk_dist.engine.drawing.card import Custodian, as_markdown
+from vpntk_dist.evaluation import finetune
 from vpntk_shards import folder_name, write_folders
 
 RECIPIENT = Path(__file__).parents[2] / "experiments" / "recipient.py"
@@ -43,6 +53,7 @@ def test_hugging_face_gives_every_image_with_its_class(classes, format, image, l
     rows = rows_of(folder)
     assert Counter(row[label] for row in rows) == dict.fromkeys(classes, 12 // len(classes))
     assert {row[image].size for row in rows} == {(4, 4)}
+    assert len({row[label] for row in rows[:4]}) > 1 or len(classes) == 1
     if format == "folders":
         found = ImageFolder(folder)
         assert len(found) == 12 and set(found.classes) == set(map(folder_name, classes))
@@ -68,13 +79,67 @@ def test_a_licence_is_named_as_the_hub_wants_it(licence, head, tmp_path):
     assert (card.data.license, card.data.get("license_name")) == head and "is not anatomy" in card.text
 
 
+@pytest.mark.parametrize(("format", "image"), [("shards", "png"), ("folders", "image")])
+def test_two_hand_overs_of_one_name_load_in_turn(format, image, tmp_path):
+    first = synthetic(tmp_path, CLASSES, format)
+    pixels = [[row[image].tobytes() for row in rows_of(first)]]
+    shutil.rmtree(first)
+    vpntk_dist.sample(tmp_path / "model", first, count=12, format=format, seed=1)
+    pixels.append([row[image].tobytes() for row in rows_of(first)])
+    assert pixels[0] != pixels[1]
+
+
+@pytest.mark.parametrize("text", ["Title\n===", "Title\n  ---", "# Title", "a\u2028-", "1. one\n+ two", "> q\n\n***"])
+def test_the_custodians_words_stay_plain_text(text):
+    assert set(re.findall(r"<(\w+)", MarkdownIt().render(as_markdown(text)))) == {"p"}
+
+
+@pytest.mark.parametrize("name", ["readme.md", "preview.png"])
+def test_a_class_that_cannot_be_a_folder_is_refused_before_drawing(name, tmp_path):
+    with pytest.raises(vpntk_dist.UserError, match="cannot be a folder"):
+        synthetic(tmp_path, (name, "other"), "folders")
+    assert not list(tmp_path.glob("*set*"))
+
+
+@pytest.mark.parametrize("format", ["shards", "folders"])
+def test_the_shipped_script_trains_what_the_judge_does(format, small_model, tmp_path, monkeypatch, capsys):
+    """The images are grey, and the real ones so wide that they are padded."""
+    for name, count in (("scans", 30), ("real", 9)):
+        (tmp_path / name).mkdir()
+        write_folders(((image[:9], label) for image, label in pictures(count, seed=count)), tmp_path / name, CLASSES)
+    vpntk_dist.pack(tmp_path / "scans", tmp_path / "shards", classes=CLASSES, grey=True)
+    public = tmp_path / "public"
+    vpntk_dist.embed(tmp_path / "shards", public / "release", epsilon=1000, preset="dp-merf", size=4)
+    vpntk_dist.fit(public / "release", public / "model", steps=0)
+    vpntk_dist.sample(public / "model", public / "synthetic", count=12, format=format)
+    write_run_readme(public, Custodian(), EvaluateOptions(seed=5, extractor=small_model))
+    assert small_model not in (public / "finetune.py").read_text()
+
+    script = runpy.run_path(public / "finetune.py")["main"]
+    monkeypatch.setitem(script.__globals__, "LEAST_STEPS", 3)
+    words = ["finetune.py", "--model", small_model, "--out", tmp_path / "tuned", "--test", tmp_path / "real"]
+    monkeypatch.setattr(sys, "argv", list(map(str, words)))
+    script()
+    theirs = timm.create_model(f"local-dir:{tmp_path / 'tuned'}", pretrained=True)
+
+    made = []
+    monkeypatch.setattr(finetune, "LEAST_STEPS", 3)
+    monkeypatch.setattr(finetune, "new_model", lambda *a, new=finetune.new_model: made.append(new(*a)) or made[-1])
+    options = {"classifier": "finetune", "extractor": small_model, "fidelity": 0, "seed": 5}
+    found = vpntk_dist.evaluate(public / "synthetic", test=tmp_path / "real", **options)
+    torch.testing.assert_close(theirs.state_dict(), made[0].state_dict())
+    assert json.loads(capsys.readouterr().out)["accuracy"] == pytest.approx(found.accuracy)
+    assert theirs.pretrained_cfg["label_names"] == list(CLASSES)
+
+
 def test_a_recipient_follows_the_readme_without_vpntk(vpntk, tmp_path):
     for name, count in (("scans", 60), ("real", 30)):
         (tmp_path / name).mkdir()
         write_folders(pictures(count, seed=count), tmp_path / name, CLASSES)
     (tmp_path / "study.toml").write_text(
         'source = "scans"\ntest = "real"\nout = "run"\nepsilon = 1000\nsize = 8\ncount = 12\nsteps = 2\nfidelity = 0\n'
-        'classes_are_public = true\n[card]\nlicence = "cc0-1.0"\ncontact = "a_b@example.org"\n'
+        'preset = "images"\nextractor = "none"\nclasses_are_public = true\n'
+        '[card]\nlicence = "cc0-1.0"\ncontact = "a_b@example.org"\n'
         'description = """<script>\n```python\nraise SystemExit(1)\n```"""'
     )
     result = vpntk("run", "--config", tmp_path / "study.toml", "--publish-scores", 1000)
@@ -91,9 +156,11 @@ def test_a_recipient_follows_the_readme_without_vpntk(vpntk, tmp_path):
     done = subprocess.run(words, capture_output=True, text=True, env=environment, check=False)
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout.splitlines()[-1])
-    assert found["samples"] == found["rows"] == 12 and min(found["trained"], found["classifier"]) > 0.9
+    assert found["samples"] == found["rows"] == 12 and found["classifier"] > 0.9
 
 
 def test_one_class_has_no_recall(tmp_path):
-    vpntk_dist.embed(make_shards(tmp_path / "shards", 40, ("only",)), tmp_path / "release", epsilon=0.1, size=8)
+    vpntk_dist.embed(
+        make_shards(tmp_path / "shards", 40, ("only",)), tmp_path / "release", epsilon=0.1, preset="images", size=8
+    )
     assert not vpntk_dist.inspect(tmp_path / "release").get("teacher_recall")

@@ -1,8 +1,6 @@
 import csv
 import json
 import re
-import subprocess
-import sys
 import warnings
 import zipfile
 from pathlib import Path
@@ -15,6 +13,7 @@ from distributed.scoring import predict_and_evaluate
 from distributed.workers import on_ranks
 from support import CLASSES, pictures
 from vpntk_dist import ShardError, UserError, embed, export, inspect, predict
+from vpntk_dist.classifier.linear import LinearClassifier, open_classifier
 from vpntk_dist.classifier.model import Classifier
 from vpntk_dist.commands.predict import as_text
 from vpntk_dist.release.release import Release
@@ -83,53 +82,62 @@ def test_mistakes_are_named(sites, release_of, tmp_path):
         predict(sites / "0", sites / "shards0", sites / "plan.json")
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
-@pytest.mark.parametrize("library", ["wavelets", "transformers"])
-def test_an_export_is_an_ordinary_module_on_any_device(library, sites, shards, tmp_path, monkeypatch):
-    release = sites / "0"
-    if library == "transformers":
-        from transformers import Dinov2Config, Dinov2Model
-
-        sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28}
-        Dinov2Model(Dinov2Config(**sizes)).save_pretrained(tmp_path / "dino")
-        release = tmp_path / "release"
-        embed(shards, release, epsilon=1000, preset="features", size=12, extractor=str(tmp_path / "dino"))
-    size = export(release, tmp_path / "export").size
-    monkeypatch.chdir(tmp_path / "export")
+def followed(folder, monkeypatch):
+    """The names that its README's code defines."""
+    monkeypatch.chdir(folder)
     space = {}
     with warnings.catch_warnings(action="ignore"):  # Loading is PyTorch's own business.
         exec(re.search(r"```python\n(.*?)```", Path("README.md").read_text(), re.DOTALL)[1], space)
+    return space
+
+
+@pytest.mark.parametrize("library", ["timm", "transformers", "torch"])
+def test_an_export_loads_by_path_and_agrees_with_predict(library, extractor, shards, tmp_path, monkeypatch):
+    """The classifier that transformers has for BEiT ignores the class token, so that becomes a program."""
+    from transformers import BeitConfig, BeitModel, Dinov2Config, Dinov2Model
+
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28, "patch_size": 14}
+    if library != "timm":
+        torch.manual_seed(0)
+        model = Dinov2Model(Dinov2Config(**sizes)) if library == "transformers" else BeitModel(BeitConfig(**sizes))
+        model.save_pretrained(extractor := tmp_path / "model")
+    embed(shards, tmp_path / "release", epsilon=1000, preset="features", size=12, extractor=str(extractor))
+    out = Path(export(tmp_path / "release", tmp_path / "export").classifier)
+    assert out == tmp_path / "export" / ("classifier.pt2" if library == "torch" else "")
+    assert (tmp_path / "export/model.safetensors").exists() == (library != "torch")
+    assert not any(str(extractor).encode() in file.read_bytes() for file in (tmp_path / "export").iterdir())
+    (tmp_path / "in").mkdir()
+    for (pixels, label), height in zip(pictures(3, size=20, seed=9), (20, 18, 15), strict=True):
+        Image.fromarray(pixels[:height]).save(tmp_path / f"in/{label}.png")
+    predict(tmp_path / "release", tmp_path / "in", tmp_path / "out.csv")
+    rows = rows_of(tmp_path / "out.csv")
+    images = [Image.open(tmp_path / "in" / row["file"]) for row in rows]
+    space = followed(tmp_path / "export", monkeypatch)
+    assert space["classify"](images) == [row["label"] for row in rows] and rows[0]["label"] == "red"
+    theirs = space["logits"](list(map(space["prepared"], images))).softmax(1)
+    ours = torch.tensor([[float(row[name]) for name in CLASSES] for row in rows])
+    torch.testing.assert_close(theirs, ours, atol=0.02, rtol=0)
+
+
+def test_the_linear_form_labels_as_the_trained_head_does(release_of):
+    release = Release.load(release_of("features"))
+    images = torch.stack([torch.from_numpy(pixels) for pixels, _ in pictures(30, seed=4)]).permute(0, 3, 1, 2) / 255
+    linear, trained = open_classifier(release), Classifier.from_release(release)
+    assert isinstance(linear, LinearClassifier)
+    assert linear(images).argmax(1).tolist() == trained(images).argmax(1).tolist() == [0, 1, 2] * 10
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_program_is_an_ordinary_module_on_any_device(sites, tmp_path, monkeypatch):
+    size = export(sites / "0", tmp_path / "export").size
+    space = followed(tmp_path / "export", monkeypatch)
     images = torch.rand(3, 3, size, size, generator=torch.Generator().manual_seed(0))
-    expected = Classifier.from_release(Release.load(release))(images)
+    expected = Classifier.from_release(Release.load(sites / "0"))(images)
     torch.testing.assert_close(space["classifier"].train().eval()(images), expected, atol=1e-2, rtol=1e-3)
     logits = space["classifier"].to("meta")(images.to("meta"))
     assert (logits.device.type, logits.shape) == ("meta", (3, 3))
-
-
-def test_plain_pytorch_runs_an_export(sites, release_of, extractor, tmp_path):
-    releases = {"wavelets": sites / "0", "extractor": release_of("features")}
-    expected = {}
-    for name, release in releases.items():
-        result = export(release, tmp_path / name, extractor=extractor)
-        images = torch.rand(3, 3, result.size, result.size, generator=torch.Generator().manual_seed(0))
-        expected[name] = Classifier.from_release(Release.load(release), extractor)(images)
-        with zipfile.ZipFile(result.classifier) as archive:
-            for member in archive.namelist():
-                data = archive.read(member)
-                assert not data.startswith((b"PK\x03\x04", b"\x80\x02c", b"\x80\x02}")), member
-                assert b'"use_pickle": true' not in data and bytes(Path(__file__).parents[2]) not in data, member
-    script = """
-import json, sys, torch
-sys.modules.update(dict.fromkeys(["vpntk_dist", "vpntk_kernels", "vpntk_shards", "timm"]))
-found = {}
-for name in ("wavelets", "extractor"):
-    size = json.load(open(f"{name}/classifier.json"))["size"]
-    images = torch.rand(3, 3, size, size, generator=torch.Generator().manual_seed(0))
-    classifier = torch.export.load(f"{name}/classifier.pt2").module()
-    found[name] = torch.cat([classifier(images[:1]), classifier(images[1:])]).tolist()
-print(json.dumps(found))
-"""
-    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr
-    for name, logits in json.loads(done.stdout).items():
-        torch.testing.assert_close(torch.tensor(logits), expected[name], atol=1e-2, rtol=1e-3)
+    with zipfile.ZipFile("classifier.pt2") as archive:
+        for member in archive.namelist():
+            data = archive.read(member)
+            assert not data.startswith((b"PK\x03\x04", b"\x80\x02c", b"\x80\x02}")), member
+            assert b'"use_pickle": true' not in data and bytes(Path(__file__).parents[2]) not in data, member

@@ -50,6 +50,7 @@ class LinearClassifier(Classifier):
             biases.append(constant * floors.least_square / square)
         side = self.extractor.side
         length = self.extractor(probe_images(side, self.heads.device), [POOLED])[POOLED].norm(dim=1).median()
+        del self.extractor  # It is loaded again on whichever device the classifier is then.
         self.register_buffer("weight", torch.stack(slopes).sum(0) / length)
         self.register_buffer("bias", torch.stack(biases).sum(0))
         # A library's preprocessing resizes an image once, so nothing is decoded at more than the extractor's side.
@@ -59,8 +60,7 @@ class LinearClassifier(Classifier):
         images = resize(images, min(images.shape[-1], self.shape.size))
         if self.shape.channels == 1:
             images = images.mean(1, keepdim=True)
-        extractor = self.extractor.to(images.device)
-        return extractor(images.expand(-1, 3, -1, -1), [POOLED])[POOLED] @ self.weight.T + self.bias
+        return self.extractor(images.expand(-1, 3, -1, -1), [POOLED])[POOLED] @ self.weight.T + self.bias
 
 
 def open_classifier(release: Release, extractor: str | None = None, balanced: bool = False) -> Classifier:

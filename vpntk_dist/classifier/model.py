@@ -58,8 +58,8 @@ class Classifier(nn.Module):
         recipe = release.recipe
         if not has_classifier(recipe):
             raise UserError(
-                f"This release (--preset {recipe.preset}) holds no classifier: only new releases of --preset images "
-                "and --preset features do. Use fit and sample, and train a classifier on the synthetic set."
+                f"This release (--preset {recipe.preset}) holds no classifier: only new releases of the presets vpntk, "
+                "images and features do. Use fit and sample, and train a classifier on the synthetic set."
             )
         design = design_of(recipe)
         sites = release.sources

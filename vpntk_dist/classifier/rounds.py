@@ -24,6 +24,8 @@ LEADING = {WAVELETS: 384, POOLED: 1024}
 #: Each step releases a row for each class, so many classes get fewer steps: about this many rows in all.
 MOST_ROWS = 8000
 FEWEST_STEPS = 16
+#: Stored with a head that reads an extractor alone, which is then used as one linear layer. See `linear.Floors`.
+LINEAR = {"least_square": 0.01, "least_kept": 0.1}
 
 Rounds = list[list[ViewSpec | SignalSpec]]
 
@@ -91,6 +93,8 @@ def head_rounds(setup: Setup, share: float, parts: Sequence[Part]) -> Rounds:
     """The steps and the confusion counts, for a preset whose earlier rounds release what `parts` name."""
     schedule = Schedule(steps=max(FEWEST_STEPS, min(Schedule.steps, math.ceil(MOST_ROWS / setup.classes))))
     options = msgspec.json.decode(msgspec.json.encode(Design(tuple(parts), schedule)))
+    if [part.signal for part in parts] == [POOLED]:
+        options["linear"] = LINEAR
     rows = SignalSpec(ROWS, "teacher-rows", tuple(part.signal for part in parts), options)
     each = share * (1 - CONFUSION_SHARE) / schedule.steps
     steps = [

@@ -19,7 +19,7 @@ from vpntk_dist.common.storage import Json, read_json
 from vpntk_dist.engine.drawing import features_file
 from vpntk_dist.engine.weights import Weights
 from vpntk_dist.evaluation.fidelity import fidelity
-from vpntk_dist.evaluation.image_sets import batch_size, compare_readings, drawn_places, opened
+from vpntk_dist.evaluation.image_sets import batch_size, drawn_places, opened
 from vpntk_dist.evaluation.judges import (
     LARGEST_SIDE,
     FeatureJudge,
@@ -69,7 +69,6 @@ class Evaluation:
         reading = self.made.manifest.reading if self.made and not release else Reading.from_json(release.get("reading"))
         self.test = self._opened(settings.test, "test", reading)
         self.train = self._opened(settings.train, reading=reading) if settings.train else None
-        compare_readings(reading, self.test)
         self.judge = self._image_judge() if self.made else self._feature_judge()
 
     def of_synthetic(self) -> Json:
@@ -300,5 +299,5 @@ def _release_behind(location: Path, shards: ShardSet | None) -> Json:
 def _side(shards: ShardSet) -> int:
     """That of the first readable image."""
     samples = (sample for block in range(len(shards.blocks)) for sample in shards.read(block))
-    images = (decode_square(sample.data, LARGEST_SIDE) for sample in samples)
+    images = (decode_square(sample.data, LARGEST_SIDE, shards.manifest.fit) for sample in samples)
     return next((len(image) for image in images if image is not None), LARGEST_SIDE)

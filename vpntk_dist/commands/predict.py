@@ -19,6 +19,7 @@ from typing import IO, NamedTuple
 
 import torch
 
+from vpntk_dist.classifier.linear import open_classifier
 from vpntk_dist.classifier.model import Classifier
 from vpntk_dist.commands import command
 from vpntk_dist.commands.predict_settings import PredictResult, PredictSettings
@@ -26,7 +27,7 @@ from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.storage import Json
 from vpntk_dist.engine.releasing.reader import decode_images
-from vpntk_dist.evaluation.image_sets import compare_readings
+from vpntk_dist.evaluation.image_sets import read_like
 from vpntk_dist.release.release import Release
 from vpntk_shards import ImageFiles, Reading, open_shards, write_file
 
@@ -65,7 +66,7 @@ def predict(settings: PredictSettings) -> PredictResult:
     out = Path(settings.out)
     ranks.main(lambda: _require_new(out))
     release = ranks.each(lambda: Release.load(settings.release))
-    classifier = Classifier.from_release(release, settings.extractor, settings.balanced).to(ranks.device)
+    classifier = open_classifier(release, settings.extractor, settings.balanced).to(ranks.device)
     reading = Reading.from_json(release.recipe.reading)
     turns, total = ranks.each(lambda: _open(str(settings.images), reading, ranks))
     ranks.agree([release.record, settings.balanced, total])
@@ -79,7 +80,7 @@ def predict(settings: PredictSettings) -> PredictResult:
             table.add(rows, tally)
             progress.update(tally.pairs.total() + len(tally.unreadable))
 
-        ranks.funnel((_labelled(images, classifier, release.classes, ranks.device) for images in turns), take)
+        ranks.funnel((_labelled(images, classifier, release.classes, reading.fit) for images in turns), take)
         return PredictResult(predictions=str(out), **ranks.main(lambda: table.finish(out, settings.images)))
 
 
@@ -135,8 +136,7 @@ def _open(location: str, reading: Reading, ranks: Ranks) -> tuple[Iterator[Itera
     """This rank's images, a turn at a time, and the number that all ranks have."""
     is_packed = (Path(location) / "manifest.json").exists() and any(Path(location).glob("*.tar"))
     if is_packed or "://" in location:
-        shards = open_shards(location)
-        compare_readings(reading, shards)
+        shards = read_like(reading, open_shards(location))
         classes = shards.manifest.classes
 
         def block(number: int) -> list[_Image]:
@@ -154,7 +154,7 @@ def _open(location: str, reading: Reading, ranks: Ranks) -> tuple[Iterator[Itera
 
 @torch.no_grad()
 def _labelled(
-    images: Iterable[_Image], classifier: Classifier, classes: Sequence[str], device: torch.device
+    images: Iterable[_Image], classifier: Classifier, classes: Sequence[str], fit: str
 ) -> tuple[bytes, _Tally]:
     """The table's rows for these images."""
     size = classifier.shape.size
@@ -162,7 +162,7 @@ def _labelled(
     rows = []
     tally = _Tally()
     while batch := list(islice(images, max(1, min(BATCH_IMAGES, BATCH_PIXELS // size**2)))):
-        pixels, readable = decode_images([image.data for image in batch], size, device)
+        pixels, readable = decode_images([image.data for image in batch], size, classifier.heads.device, fit)
         for image, is_readable, scores in zip(batch, readable, classifier(pixels).softmax(1).tolist(), strict=True):
             if is_readable:
                 label = classes[scores.index(max(scores))]

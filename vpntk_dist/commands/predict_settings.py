@@ -40,15 +40,15 @@ class PredictResult(Result):
 
 
 class ExportSettings(ClassifierOptions, Command):
-    """Write a release's classifier as a program that PyTorch loads without vpntk."""
+    """Write a release's classifier in a form that loads without vpntk."""
 
     function = "vpntk_dist.commands.export:export"
     out: str | Path = option("DIR", NEW_FOLDER, kw_only=False)
 
 
 class ExportResult(Result):
-    #: The file for `torch.export.load`.
+    #: The folder for timm or transformers, or else the file for `torch.export.load`.
     classifier: str
     classes: list[str]
-    #: It takes float32 images [n, 3, size, size] in [0, 1].
+    #: The side of the squares that it is shown.
     size: int

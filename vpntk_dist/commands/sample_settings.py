@@ -1,9 +1,10 @@
 """The settings and the result of `sample`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from vpntk_dist.commands import Command, Result
-from vpntk_dist.commands.options import NEW_FOLDER, Generating, Profiled, Reopening, Seeded, Watched
+from vpntk_dist.commands.options import MAX_SIZE, NEW_FOLDER, Generating, Profiled, Reopening, Seeded, Watched
 from vpntk_dist.common.options import option
 
 MAX_COUNT = 10**8
@@ -14,6 +15,7 @@ MOST_EFFORT = 100
 class SampleOptions(Reopening, Generating, Seeded, Watched):
     count: int = option("N", "how many synthetic samples", low=1, high=MAX_COUNT)
     format: str = option("", "how images are written", default="shards", choices=("shards", "folders"))
+    balanced: bool = option("", "give every class as many samples, however rare it is", default=False)
     effort: float = option(
         "FLOAT",
         "for a prompt that trains each sample: 2 takes twice the time, for better samples",
@@ -41,6 +43,10 @@ class SampleSettings(SampleOptions, Profiled, Command):
     on_all_ranks = True
     model: str | Path = option("MODEL", "what fit wrote", kw_only=False, form="argument")
     out: str | Path = option("SYNTHETIC", NEW_FOLDER, kw_only=False)
+    classes: Sequence[str] | None = option("A,B,…", "draw only these classes (default: all)", default=None)
+    size: int | None = option(
+        "PX", "a smaller side than the release's, which may be quicker", default=None, low=1, high=MAX_SIZE
+    )
 
 
 class SampleResult(Result):
@@ -48,6 +54,8 @@ class SampleResult(Result):
     #: `images` or `features`.
     output: str
     count: int
+    #: By class, how many samples it got.
+    class_counts: dict[str, int]
     #: For a model with a bank of public images: how near the first samples are to them.
     bank_nearness: dict[str, float | None] | None
     #: With `--profile`: rank 0's time by phase, and the trace's path.

@@ -85,6 +85,8 @@ class SampleBlock:
     effort: float
     #: Long work calls `report(share, loss=…)` often, with the share of the block that is done.
     report: Callable[..., None]
+    #: The rows in the whole set.
+    count: int
 
 
 class Prompt(nn.Module):
@@ -158,6 +160,16 @@ class Prompt(nn.Module):
         """A block's samples. An override may take gradients, and may not wait for other ranks."""
         with torch.no_grad():
             return self(block.labels, block.noise)
+
+    def draw_at(self, size: int) -> None:
+        """For `sample --size`, once, before `prepare`. Images that `draw` makes larger than this are reduced to it.
+
+        An override may save work by drawing smaller ones. It calls this first.
+        """
+        if self.output != "images":
+            raise UserError("This model yields feature vectors, which have no side. Leave --size out.")
+        if size > self.config["size"]:
+            raise UserError(f"This model holds no detail beyond {self.config['size']} px. Give at most that as --size.")
 
 
 class FeaturePrompt(Prompt):

@@ -89,27 +89,51 @@ def training(model: Any, pixels_of: Callable[[Tensor], Tensor], labels: Tensor, 
         optimizer.zero_grad()
         schedule.step()
         yield loss.item()
-    model.eval()
+    model.eval().to(memory_format=torch.contiguous_format)
 
 
-def read_set(folder: Path) -> tuple[list[str], list[tuple[bytes, int]]]:
-    """The classes, and each sample's PNG and class, from tars or from class folders."""
+def read_set(folder: Path) -> tuple[dict[str, Any], list[tuple[bytes, int]]]:
+    """The description of the set's release, and each sample's PNG and class, from tars or from class folders."""
     if (folder / "folders.json").exists():
-        classes = json.loads((folder / "folders.json").read_bytes())["classes"]
-        paths = sorted(folder.glob("*/*.png"), key=lambda path: path.name)
-        return classes, [(path.read_bytes(), classes.index(unquote(path.parent.name))) for path in paths]
-    classes = json.loads((folder / "manifest.json").read_bytes())["classes"]
+        release = json.loads((folder / "folders.json").read_bytes())["release"]
+        paths = sorted(folder.glob("*/[!.]*.png"), key=lambda path: path.name)
+        return release, [(path.read_bytes(), release["classes"].index(unquote(path.parent.name))) for path in paths]
+    release = json.loads((folder / "manifest.json").read_bytes())["extra"]["release"]
     samples = []
-    for path in sorted(folder.glob("*.tar")):
+    for path in sorted(folder.glob("shard-*.tar")):
         with tarfile.open(path) as tar:
             files = {member.name: stream.read() for member in tar if (stream := tar.extractfile(member))}
         keys = [name.removesuffix(".png") for name in files if name.endswith(".png")]
         samples += [(files[f"{key}.png"], int(files[f"{key}.cls"])) for key in keys]
-    return classes, samples
+    return release, samples
+
+
+def real_images(folder: Path, classes: list[str]) -> list[tuple[Path, int]]:
+    """Each image below the folders of the classes, with its class."""
+    found = []
+    for path in sorted(folder.glob("[!.]*/**/[!.]*")):
+        if path.suffix.lower() in Image.registered_extensions():
+            name = unquote(path.relative_to(folder).parts[0])
+            if name not in classes:
+                raise SystemExit(f"{path} is in no folder of a class. The classes are {classes}.")
+            found.append((path, classes.index(name)))
+    if not found:
+        raise SystemExit(f"{folder} holds no images in class folders.")
+    return found
+
+
+def decoded(data: bytes, fit: str) -> Image.Image:
+    """Upright, with three channels even if it is grey, and padded to a square if the private images were."""
+    image = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+    if image.mode.startswith("I;16"):
+        image = image.point(lambda level: level / 257 + 0.5)
+    image = image.convert("RGB")
+    if fit == "pad" or (fit == "auto" and 5 * min(image.size) < 4 * max(image.size)):
+        return ImageOps.pad(image, (max(image.size), max(image.size)))
+    return image
 
 
 def main() -> None:
-    from timm.data.readers import is_img_extension
     from timm.models._hub import save_for_hf
     from tqdm import tqdm
 
@@ -120,23 +144,16 @@ def main() -> None:
     parser.add_argument("--test", type=Path, help="real images to score on, in a folder for each class")
     parser.add_argument("--seed", type=int, default=SEED)
     options = parser.parse_args()
-    classes, samples = read_set(options.synthetic)
-    found = sorted(options.test.glob("[!.]*/**/[!.]*")) if options.test else []
-    truths = {
-        path: unquote(path.relative_to(options.test).parts[0])
-        for path in found
-        if is_img_extension(path.suffix.lower())
-    }
-    if options.test and not (truths and set(truths.values()) <= set(classes)):
-        parser.error(f"{options.test} must hold JPEGs or PNGs, in folders that are named after the classes {classes}")
+    release, samples = read_set(options.synthetic)
+    classes = release["classes"]
+    real = real_images(options.test, classes) if options.test else []
     if options.out.exists():
         parser.error(f"{options.out} already exists: give a new --out")
     model = new_model(options.model, len(classes)).to("cuda" if torch.cuda.is_available() else "cpu")
     transform = usual_transform(model.pretrained_cfg)
 
     def prepared(data: bytes) -> Tensor:
-        image = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
-        return transform(image.convert("RGB")).permute(1, 2, 0)  # A grey image gets three equal channels.
+        return transform(decoded(data, release.get("reading", {}).get("fit", "crop"))).permute(1, 2, 0)
 
     def pixels_of(rows: Tensor) -> Tensor:
         return torch.stack([prepared(samples[row][0]) for row in rows])
@@ -145,8 +162,8 @@ def main() -> None:
     losses = list(tqdm(training(model, pixels_of, labels, options.seed), total=steps_for(len(labels)), disable=None))
     save_for_hf(model, options.out, {"label_names": classes}, safe_serialization=True)
     with torch.no_grad():
-        given = {path: classes[logits_of(model, prepared(path.read_bytes())[None]).argmax()] for path in truths}
-    accuracy = sum(given[path] == truths[path] for path in truths) / len(truths) if truths else None
+        right = [logits_of(model, prepared(path.read_bytes())[None]).argmax().item() == label for path, label in real]
+    accuracy = sum(right) / len(right) if right else None
     print(json.dumps({"model": str(options.out), "last_loss": losses[-1], "accuracy": accuracy}))
 
 

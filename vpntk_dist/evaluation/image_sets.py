@@ -3,7 +3,6 @@
 Where a function takes `ranks`, each of them reads its share of the blocks, and only rank 0 gets the rows.
 """
 
-import io
 import logging
 import tempfile
 from collections.abc import Callable, Iterator
@@ -15,7 +14,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 
 from vpntk_dist.common import seeds
@@ -31,7 +30,7 @@ from vpntk_dist.engine.releasing.decoding import default_workers
 from vpntk_dist.engine.releasing.reader import Reader, decode_images
 from vpntk_dist.engine.weights import Weights
 from vpntk_dist.release.recipe import PIXELS, ExtractorSpec, Recipe
-from vpntk_shards import Reading, ShardSet, open_shards, pack, splits, write_manifest
+from vpntk_shards import KEEP_ALL, Reading, ShardSet, decode_whole, open_shards, pack, splits, write_manifest
 from vpntk_shards.tars import write_tar
 
 logger = logging.getLogger("vpntk")
@@ -60,7 +59,7 @@ def opened(location: str | Path, split: str | None = None, reading: Reading | No
     """Shards as they are, or class folders packed into a temporary folder: their `split`, if they have splits."""
     folder = Path(location)
     if not folder.is_dir() or (folder / "manifest.json").exists() or not any(p.is_dir() for p in folder.iterdir()):
-        yield open_shards(location)
+        yield read_like(reading, open_shards(location)) if reading else open_shards(location)
         return
     with tempfile.TemporaryDirectory() as scratch:
         out = Path(scratch) / "shards"
@@ -68,7 +67,7 @@ def opened(location: str | Path, split: str | None = None, reading: Reading | No
             _pack_synthetic(folder, out)
         else:
             split = split if splits(folder) else None
-            pack(folder, out, split=split, allow_flat=True, **(reading or Reading()).as_json())
+            pack(folder, out, split=split, allow_flat=True, keep=KEEP_ALL, **vars(reading or Reading()))
         yield open_shards(out)
 
 
@@ -83,15 +82,18 @@ def _pack_synthetic(folder: Path, out: Path) -> None:
     write_manifest([tar], out, about["classes"], extra=about)
 
 
-def compare_readings(reading: Reading, real: ShardSet) -> None:
-    """Warn if test images were not read as the training images were."""
-    ours = reading.as_json()
-    theirs = replace(real.manifest.reading, grey=reading.grey and real.manifest.grey).as_json()
-    if differing := [f"--{name}" for name in ours | theirs if ours.get(name) != theirs.get(name)]:
+def read_like(reading: Reading, real: ShardSet) -> ShardSet:
+    """Real images, made square as the training images were. What else `pack` did to them cannot be undone."""
+    if real.manifest.fit != "pad":  # Older shards hold padded pixels.
+        real = ShardSet(real.location, replace(real.manifest, fit=reading.fit))
+    ours = vars(reading)
+    theirs = vars(replace(real.manifest.reading, grey=reading.grey and real.manifest.grey))
+    if differing := [f"--{name}" for name in ours if ours[name] != theirs[name]]:
         logger.warning(
             "These images were packed with another %s than the training images, which may lower the scores.",
             " and ".join(differing),
         )
+    return real
 
 
 def drawn_places(among: int, count: int, *key: object) -> Tensor:
@@ -131,7 +133,7 @@ def pixel_batches(
     convert = through or as_bytes
 
     def decode(files: list[bytes]) -> tuple[Tensor, list[bool]]:
-        images, readable = decode_images(files, size, _CPU)
+        images, readable = decode_images(files, size, _CPU, shards.manifest.fit)
         return convert(images).cpu(), readable
 
     if only is not None:
@@ -150,7 +152,7 @@ def whole_batches(
     """What `through` makes of batches of this rank's images, each taken at its full size and transformed."""
 
     def transformed(file: bytes) -> Tensor | None:
-        image = decode_whole(file)
+        image = decode_whole(file, shards.manifest.fit)
         return None if image is None else transform(image)
 
     with ThreadPoolExecutor(cores_per_rank()) as threads:
@@ -162,13 +164,6 @@ def whole_batches(
             return through(batch), [image is not None for image in images]
 
         yield from _chosen_batches(shards, torch.arange(shards.manifest.count) if only is None else only, ranks, decode)
-
-
-def decode_whole(file: bytes) -> Image.Image | None:
-    try:
-        return ImageOps.exif_transpose(Image.open(io.BytesIO(file))).convert("RGB")
-    except Exception:
-        return None
 
 
 def whole_set(

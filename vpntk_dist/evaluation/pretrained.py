@@ -91,7 +91,7 @@ class Pretrained:
 
     def _key(self, shards: ShardSet) -> str:
         settings = [file.read_text("utf-8") for file in sorted(self.weights.folder.glob("*config.json"))]
-        return digest([shards.manifest.fingerprint, self.weights.sha256, settings])
+        return digest([shards.manifest.fingerprint, shards.manifest.fit, self.weights.sha256, settings])
 
     def _file(self, key: str) -> Path:
         return Path(self._cache or "") / "judges" / f"{key}.safetensors"

@@ -1,13 +1,19 @@
-"""The README of a public folder, for whoever receives it. It is written from that folder's files alone."""
+"""The README of a public folder, for whoever receives it. It tells nothing that is not in that folder."""
 
+import inspect
 from pathlib import Path
 
-from vpntk_dist.commands.export import usage
+from vpntk_dist.commands.evaluate_settings import EvaluateOptions
+from vpntk_dist.commands.exporting.usage import usage
 from vpntk_dist.common.storage import Json, read_json, write_bytes
 from vpntk_dist.engine.drawing.card import LIMITS, Custodian
+from vpntk_dist.engine.weights import LOCAL
+from vpntk_dist.evaluation import finetune
+from vpntk_dist.evaluation.pretrained import find_judge
 from vpntk_dist.evaluation.report import SCORED, TEST_COUNTS, read_test_counts
 from vpntk_dist.privacy.calibration import Guarantee, epsilon_for
 from vpntk_dist.privacy.statement import stated_guarantee
+from vpntk_dist.release.release import parse_description
 
 _LOADING = {
     "manifest.json": """\
@@ -34,7 +40,8 @@ from pathlib import Path
 from urllib.parse import unquote
 from PIL import Image
 
-samples = [(Image.open(path).copy(), unquote(path.parent.name)) for path in sorted(Path("synthetic").glob("*/*.png"))]
+paths = sorted(Path("synthetic").glob("*/*.png"), key=lambda path: path.name)
+samples = [(Image.open(path).copy(), unquote(path.parent.name)) for path in paths]
 ```""",
     "features.json": """\
 `synthetic/` holds feature vectors. Its own README shows how to take a real image into their space.
@@ -55,51 +62,41 @@ from datasets import load_dataset
 data = load_dataset("synthetic", split="train")
 ```
 """
-_TRAINING = """\
-A few lines to start from. A pretrained network, fine-tuned, usually does better.
+SCRIPT = "finetune.py"
+_TRAINING = f"""\
+## Training on it
 
-```python
-import numpy as np
-import torch
-from torch import nn
+`{SCRIPT}` fine-tunes a pretrained network on the set, and needs only `pip install timm`.
 
-names = sorted({name for _, name in samples})
-pixels = torch.from_numpy(np.stack([image.convert("RGB").resize((32, 32)) for image, _ in samples]))
-inputs = pixels.permute(0, 3, 1, 2) / 255
-targets = torch.tensor([names.index(name) for _, name in samples])
-network = nn.Sequential(
-    *(nn.Conv2d(3, 32, 3, stride=2), nn.BatchNorm2d(32), nn.ReLU()),
-    *(nn.Conv2d(32, 64, 3, stride=2), nn.BatchNorm2d(64), nn.ReLU()),
-    *(nn.Flatten(), nn.Linear(64 * 7 * 7, len(names))),
-)
-optimizer = torch.optim.AdamW(network.parameters(), lr=1e-3)
-for rows in torch.randint(len(inputs), (150, min(64, len(inputs)))):
-    optimizer.zero_grad()
-    nn.functional.cross_entropy(network(inputs[rows]), targets[rows]).backward()
-    optimizer.step()
-network.eval()
+```sh
+python {SCRIPT} synthetic --out tuned --test REAL
 ```
+
+`REAL` has a folder of your own real images for each class, and may be left out. `--model` takes any timm model.
 """
 
 
-def write_run_readme(public: Path, custodian: Custodian) -> None:
+def write_run_readme(public: Path, custodian: Custodian, judging: EvaluateOptions | None = None) -> None:
+    """`judging` are the options of the run's `finetune` judge, which become the defaults of the script."""
     release = read_json(public / "release" / "release.json", "release")
     guarantee = stated_guarantee(release, public / "release")
     kind = next(file for file in _LOADING if (public / "synthetic" / file).exists())
     sections = [f"## Loading it\n\n{_LOADING[kind]}\n"]
+    files = {"synthetic/": "the samples to train on", "report.html": "a look at them"}
     if kind != "features.json":
         sections.append(_WITH_DATASETS)
     if kind != "features.json" and len(release["classes"]) > 1:
-        sections.append(f"## Training on it\n\n{_TRAINING}")
-    files = {"synthetic/": "the samples to train on", "report.html": "a look at them"}
+        _write_script(public, release, judging or EvaluateOptions())
+        files[SCRIPT] = "trains a network on them"
+        sections.append(_TRAINING)
     if (public / "classifier").exists():
         files["classifier/"] = "a finished classifier, which often beats one that is trained on the samples"
-        sections.append(f"## Running the classifier\n\n{usage(release, 'classifier/')}")
-    files["model/"] = "draws more: `vpntk sample model --out more --count 1000`"
+        sections.append(f"## Running the classifier\n\n{usage(public / 'classifier', 'classifier')}")
+    files["model/"] = "draws more samples"
     files["release/"] = "the noisy sums that all the rest was made from; `vpntk fit` and `vpntk predict` take it"
     if (public / TEST_COUNTS).exists():
         files[TEST_COUNTS] = "noisy counts of right and wrong labels on real test images"
-    sections += [_fitness(public), LIMITS, custodian.terms()]
+    sections += [_drawing_more(release), _fitness(public), LIMITS, custodian.terms()]
     rows = "".join(f"| `{name}` | {meaning} |\n" for name, meaning in files.items())
     body = "\n".join(sections)
     text = f"""# Differentially private synthetic data
@@ -111,10 +108,33 @@ def write_run_readme(public: Path, custodian: Custodian) -> None:
 | | |
 |---|---|
 {rows}
-Nothing that you do with these files weakens the guarantee. The code below runs in this folder, and needs no vpntk.
+Nothing that you do with these files weakens the guarantee. The code below runs in this folder.
+Only drawing more samples needs vpntk.
 
 {body}"""
     write_bytes(public / "README.md", text.encode())
+
+
+def _write_script(public: Path, release: Json, judging: EvaluateOptions) -> None:
+    """A local model's folder is not named, since the recipient lacks it."""
+    seen = parse_description(release, public)[0].extractors
+    weights = find_judge(judging.extractor, seen) if judging.extractor or seen else None
+    model = weights.name if weights and weights.name != LOCAL else finetune.MODEL
+    script = inspect.getsource(finetune)
+    script = script.replace(f'MODEL = "{finetune.MODEL}"', f'MODEL = "{model}"', 1)
+    script = script.replace(f"SEED = {finetune.SEED}", f"SEED = {judging.seed}", 1)
+    write_bytes(public / SCRIPT, script.encode())
+
+
+def _drawing_more(release: Json) -> str:
+    return f"""## Drawing more
+
+```sh
+vpntk sample model --out more --count 1000 --seed {release["seed"] + 1}
+```
+
+Each seed gives other samples. `--balanced` gives every class as many, and `--classes A,B` draws only those classes.
+"""
 
 
 def _fitness(public: Path) -> str:
@@ -135,7 +155,6 @@ def _fitness(public: Path) -> str:
 {rows}
 `report.html` has each class's recall. These figures come from noisy counts, with a guarantee of their own:
 ε = {counts["epsilon"]:g} at δ = {counts["delta"]:g} for each {counts["unit"]} of the test set.
-Whoever is in both sets bears both costs.
 """
 
 

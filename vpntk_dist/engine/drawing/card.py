@@ -2,17 +2,18 @@
 read the set. It is made from the set's own files and the custodian's words.
 """
 
+import hashlib
 import json
-import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from itertools import starmap
 from pathlib import Path
 from typing import NamedTuple
 
 import yaml
 
-from vpntk_dist.common.storage import Json, write_bytes
-from vpntk_shards import class_columns, folder_name
+from vpntk_dist.common.storage import Json, read_json, write_bytes
+from vpntk_shards import class_columns, folder_name, open_shards
 
 CARD = "README.md"
 FOLDERS = "folders.json"
@@ -36,7 +37,15 @@ _LICENCES = (
 )
 #: In a folder's metadata, these names have a meaning of their own.
 _RESERVED = re.compile(r"image|class|(.*_)?file_names?")
-_MARKDOWN = re.compile(r"[\\`*\[\]<>&|~#$]|(?<![^\W_])_|_(?![^\W_])")
+#: Signs that mean something anywhere, at the edge of a word, at the start of a line, or after a list's number.
+_MARKDOWN = re.compile(r"[\\`*\[\]<>&|~#$]|(?<![^\W_])_|_(?![^\W_])|^[-=+:]|(?<=\d)[.)](?!\S)", re.MULTILINE)
+#: How real images became squares, by `pack --fit`.
+_SQUARES = {
+    "crop": "The real images were cut to their central square, so cut yours too.",
+    "pad": "The real images were padded with black to a square, so pad yours too.",
+    "auto": "The real images were cut to their central square, or padded with black to a square where a cut would "
+    "have dropped more than a fifth. Do the same with yours.",
+}
 
 
 class Custodian(NamedTuple):
@@ -75,10 +84,25 @@ def rows_in_folders(folder: Path, classes: Sequence[str]) -> list[tuple[str, int
 
 
 def write_card(folder: Path, release: Json, count: int, is_packed: bool, custodian: Custodian) -> None:
+    make_card(folder, custodian)
+
+
+def describe_set(folder: Path) -> Json:
+    """An image set's `release`, `count` and `size`, and in newer sets its `proportions` and `class_counts`."""
+    if (folder / FOLDERS).exists():
+        about = read_json(folder / FOLDERS, "synthetic folders", ["release", "count"])
+    else:
+        manifest = open_shards(folder).manifest
+        about = manifest.extra | {"count": manifest.count}
+    return {"size": about["release"]["size"]} | about
+
+
+def make_card(folder: Path, custodian: Custodian) -> None:
     """For a finished set of tars, or of class folders. It may be written again."""
+    about = describe_set(folder)
+    release = about["release"]
     classes = release["classes"]
-    columns = class_columns(classes)
-    layout, loading = _tars(classes) if is_packed else _folders(folder, classes)
+    layout, loading = (_folders if (folder / FOLDERS).exists() else _tars)(folder, classes)
     head = {
         "pretty_name": "Differentially private synthetic images",
         **_licence(custodian.licence),
@@ -86,16 +110,14 @@ def write_card(folder: Path, release: Json, count: int, is_packed: bool, custodi
         "tags": ["synthetic", "differential-privacy"],
         **layout,
     }
-    if conditions := ", ".join(f"`{name}`" for name in columns if name != "label"):
+    if conditions := ", ".join(f"`{name}`" for name in class_columns(classes) if name != "label"):
         loading += f" Each class stands for one combination with {conditions}, which have columns of their own."
-    if release.get("reading", {}).get("fit") == "pad":
-        loading += " The real images were padded with black to a square, so pad yours too."
     text = f"""---
 {yaml.safe_dump(head, sort_keys=False)}---
 
 # Differentially private synthetic images
 
-{custodian.introduction()}These {count:,} images of {release["size"]} px were made with vpntk from one noisy release of
+{custodian.introduction()}These {about["count"]:,} images of {about["size"]} px were made with vpntk from one noisy release of
 private images, which are not here. The guarantee is ε = {release["epsilon"]:g} at δ = {release["delta"]:g} for each
 {release["unit"]}. `PRIVACY.md` says what that means, and what it leaves out.
 
@@ -108,11 +130,32 @@ data = load_dataset("path/to/this/folder", split="train")
 ```
 
 {loading}
-Images of one class may follow each other, so shuffle them for training.
+{_SQUARES[release.get("reading", {}).get("fit", "crop")]}
 
-{LIMITS}
+Give the folder itself, as above. With a loader's name and `data_dir`, `datasets` skips this card: it then takes other
+files for samples, and a class such as `train` for a split.
+
+{_class_table(about)}{LIMITS}
 {custodian.terms()}"""
     write_bytes(folder / CARD, text.encode())
+
+
+def _class_table(about: Json) -> str:
+    if "class_counts" not in about:
+        return ""
+    rows = ""
+    classes = about["release"]["classes"]
+    for name, count, share in zip(classes, about["class_counts"], about["proportions"], strict=True):
+        rows += f"| {as_markdown(' '.join(name.split()))} | {count:,} | {count / about['count']:.1%} | {share:.1%} |\n"
+    return f"""## Classes
+
+A rare class may have a larger share here than in the real data, so that it can be learnt. A model that is trained here
+then takes it to be that common. The real proportions are estimates, from noisy counts.
+
+| class | samples | share of this set | proportion in the real data |
+|---|---|---|---|
+{rows}
+"""
 
 
 def _licence(text: str | None) -> Json:
@@ -122,11 +165,12 @@ def _licence(text: str | None) -> Json:
     return {"license": "other", "license_name": name or "custom"}
 
 
-def _tars(classes: Sequence[str]) -> tuple[Json, str]:
+def _tars(folder: Path, classes: Sequence[str]) -> tuple[Json, str]:
     """A column is named after its files' extension."""
     texts = [*tar_members(classes)[0], "__key__", "__url__"]
     features = [{"name": "png", "dtype": "image"}, _class_label("cls", classes), *map(_text, texts)]
-    layout = {"configs": [_config("shard-*.tar")], "dataset_info": {"features": features}}
+    config = _config("shard-*.tar", open_shards(folder).manifest.fingerprint)
+    layout = {"configs": [config], "dataset_info": {"features": features}}
     return layout, 'The image is `png`, and its class is `cls`. `data.features["cls"].names` names the classes.'
 
 
@@ -135,25 +179,31 @@ def _folders(folder: Path, classes: Sequence[str]) -> tuple[Json, str]:
     columns = {name + "_" * bool(_RESERVED.fullmatch(name)): row for name, row in class_columns(classes).items()}
     labels = columns.pop("label", list(classes))
     texts = columns | {"class": list(classes)} if columns else {}
+    content = hashlib.sha256()
 
-    def lines() -> Iterator[bytes]:
-        for number, name in enumerate(map(folder_name, classes)):
-            row = {"label": labels[number]} | {column: values[number] for column, values in texts.items()}
-            for file in sorted(os.listdir(folder / name)):  # noqa: PTH208
-                yield json.dumps({"file_name": f"{name}/{file}", **row}).encode() + b"\n"
+    def line(file: str, label: int) -> bytes:
+        row = {"file_name": file, "label": labels[label]} | {name: values[label] for name, values in texts.items()}
+        text = json.dumps(row).encode() + b"\n"
+        content.update(text + (folder / file).read_bytes())
+        return text
 
-    write_bytes(folder / METADATA, lines())
+    write_bytes(folder / METADATA, starmap(line, rows_in_folders(folder, classes)))
     names = list(dict.fromkeys(labels))
     features = [{"name": "image", "dtype": "image"}, _class_label("label", names), *map(_text, texts)]
-    layout = {"configs": [_config(["*/*.png", METADATA]) | {"features": features}]}
+    layout = {"configs": [_config(["*/*.png", METADATA], content.hexdigest()) | {"features": features}]}
     return layout, (
         'The columns are `image` and `label`, and `data.features["label"].names` names the labels. '
         "torchvision's `ImageFolder` reads this folder too."
     )
 
 
-def _config(files: str | list[str]) -> Json:
-    return {"config_name": "default", "data_files": [{"split": "train", "path": files}]}
+def _config(files: str | list[str], checksum: str) -> Json:
+    """`datasets` knows a cached set by its folder's name and this head, and never looks at its files again."""
+    return {
+        "config_name": "default",
+        "description": f"The set with the checksum {checksum}",
+        "data_files": [{"split": "train", "path": files}],
+    }
 
 
 def _class_label(name: str, classes: Sequence[str]) -> Json:

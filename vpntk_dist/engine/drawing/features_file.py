@@ -50,9 +50,11 @@ def features_of(paths, description="features.json", weights=None):
 
     def pixels(path):
         image = ImageOps.exif_transpose(Image.open(path))
-        side = min(image.size)
-        left, top = (image.width - side) // 2, (image.height - side) // 2
-        image = image.crop((left, top, left + side, top + side)).convert("RGB")
+        fit = release.get("reading", {}).get("fit", "crop")
+        is_padded = fit == "pad" or (fit == "auto" and 5 * min(image.size) < 4 * max(image.size))
+        side = max(image.size) if is_padded else min(image.size)
+        left, top = int((image.width - side) / 2), int((image.height - side) / 2)
+        image = image.convert("RGB").crop((left, top, left + side, top + side))
         if side > release["size"]:
             image = image.resize((release["size"],) * 2, Image.Resampling.BILINEAR)
         x = resized(torch.tensor(np.array(image)).permute(2, 0, 1)[None] / 255, release["size"])
@@ -116,8 +118,13 @@ def describe_extractor(extractor: Extractor, release: Json) -> Json:
     return release["extractor"] | {"library": library, "side": extractor.side, "mean": mean, "std": std}
 
 
-def write_rows(folder: Path, count: int, first: int, vectors: Sequence[bytes], labels: Sequence[int]) -> None:
-    """Put some of a set's `count` rows in their place. The safetensors library would want them all in memory."""
+def write_rows(
+    folder: Path, count: int, first: int, vectors: Sequence[bytes], labels: Sequence[int]
+) -> list[tuple[int, int]]:
+    """Put some of a set's `count` rows in their place, and return the start and length of each part that was written.
+
+    The safetensors library would want them all in memory.
+    """
     row_bytes = len(vectors[0])
     labels_end = count * LABEL_BYTES
     features_end = labels_end + count * row_bytes
@@ -128,15 +135,20 @@ def write_rows(folder: Path, count: int, first: int, vectors: Sequence[bytes], l
     }
     header = json.dumps(layout).encode()
     header += b" " * (-len(header) % _LENGTH_BYTES)
+    start = _LENGTH_BYTES + len(header)
+    parts = {
+        0: len(header).to_bytes(_LENGTH_BYTES, "little") + header,
+        start + first * LABEL_BYTES: np.array(labels, "<i8").tobytes(),
+        start + labels_end + first * row_bytes: b"".join(vectors),
+    }
     path = folder / TENSORS
     path.touch()
     with path.open("r+b") as file:
-        start = file.write(len(header).to_bytes(_LENGTH_BYTES, "little") + header)
-        file.seek(start + first * LABEL_BYTES)
-        file.write(np.array(labels, "<i8").tobytes())
-        file.seek(start + labels_end + first * row_bytes)
-        file.writelines(vectors)
+        for place, data in parts.items():
+            file.seek(place)
+            file.write(data)
     sync(path)
+    return [(place, len(data)) for place, data in parts.items()]
 
 
 def write_description(folder: Path, count: int, centre: Tensor, origin: Json, extractor: Json | None) -> None:

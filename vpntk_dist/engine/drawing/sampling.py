@@ -2,67 +2,36 @@
 
 A *block* is the rows that a prompt draws in one call. Its labels and noise follow from the seed and its number, so it
 does not matter which rank draws it, or when. A *shard* is the rows that one rank writes in one go. The ranks take as
-many shards at a time as there are ranks: they share out those shards' blocks, encode and save each, and then write a
-shard each. What has been saved is never drawn again.
+many shards at a time as there are ranks: they share out the blocks that those shards take their rows from, encode and
+save each, and then write a shard each. What has been saved is never drawn again.
+
+A joint prompt draws runs of one class. Its rows are mixed on their way from the saved blocks into the shards.
 """
 
-import glob
-import hashlib
 import logging
-import secrets
-import shutil
-from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
 from functools import lru_cache, partial
-from itertools import chain
-from pathlib import Path
+from itertools import chain, groupby
 
-import msgspec
 import torch
 from torch import Tensor
 
 from vpntk_dist.common import seeds
+from vpntk_dist.common.launcher import local_ranks
 from vpntk_dist.common.locks import holding
-from vpntk_dist.common.machine import local_ranks
 from vpntk_dist.common.monitor import Progress, phase
 from vpntk_dist.common.ranks import Ranks
-from vpntk_dist.common.storage import require_new, sync, write_bytes
+from vpntk_dist.common.storage import require_new
+from vpntk_dist.engine.drawing.draft import Draft
+from vpntk_dist.engine.drawing.labels import class_sizes, labels_in_runs, shuffled, spread_labels
 from vpntk_dist.engine.drawing.set_formats import Sample, SetFormat
+from vpntk_dist.engine.extractors import resize
 from vpntk_dist.engine.prompts import Prompt, SampleBlock
-from vpntk_shards.manifest import Shard
 
 logger = logging.getLogger("vpntk")
-#: Labels are spread and ordered this many at a time, so that memory does not grow with the count.
+#: Labels are spread, and rows are mixed, this many at a time, so that memory does not grow with the count.
 STRETCH = 2**20
 SHARD_ROWS = 4096
-#: A joint prompt matches the mean of each class in a block, and a mean of a few rows would distort them.
-CLASS_RUN = 40
-_CHECKSUM_BYTES = hashlib.sha256().digest_size
-
-
-def spread_labels(proportions: Tensor, count: int, *key: object) -> Tensor:
-    """Shuffled labels in these proportions, with every class present if the count allows."""
-    labels = torch.repeat_interleave(_class_sizes(proportions, count))
-    return labels[torch.randperm(count, generator=torch.Generator().manual_seed(seeds.derive("labels", *key)))]
-
-
-def labels_in_runs(proportions: Tensor, count: int) -> Tensor:
-    """The same labels in runs of one class, of up to `CLASS_RUN`. Each class's runs come at even spaces."""
-    sizes = _class_sizes(proportions, count)
-    places = []
-    for size in filter(None, sizes.tolist()):
-        runs = -(-size // CLASS_RUN)
-        places.append(((torch.arange(size) * runs // size).double() + 0.5) / runs)
-    return torch.repeat_interleave(sizes)[torch.cat(places).argsort(stable=True)]
-
-
-def _class_sizes(proportions: Tensor, count: int) -> Tensor:
-    classes = len(proportions)
-    least = int(count >= classes)
-    edges = (proportions.cumsum(0) / proportions.sum() * (count - least * classes)).round().long()
-    return edges.diff(prepend=edges.new_zeros(1)) + least
 
 
 def _spanned(rows: range, length: int) -> range:
@@ -71,146 +40,86 @@ def _spanned(rows: range, length: int) -> range:
 
 
 class Sampler:
-    """Draws any block of one set."""
+    """Draws any block of one set. Its rows are numbered as they are drawn, unless they are said to be stored."""
 
     def __init__(
-        self, prompt: Prompt, proportions: Sequence[float], count: int, seed: int, effort: float, device: torch.device
+        self,
+        prompt: Prompt,
+        proportions: Sequence[float],
+        count: int,
+        seed: int,
+        effort: float,
+        device: torch.device,
+        size: int | None = None,
     ) -> None:
+        """With `size`, larger images are reduced to that side."""
         self.prompt = prompt
         self.proportions = torch.tensor(proportions, dtype=torch.float64)
         self.count = count
         self.seed = seed
         self.effort = effort
         self.device = device
-        self.block_size = prompt.block_size(device)
-        self._blocks = range(-(-count // self.block_size))
-        self._stretch = lru_cache(maxsize=2)(self._labels_of_stretch)
+        self.size = size
+        # All blocks have one size, so that a GPU compiles once. The last is padded, by as little as can be.
+        blocks = -(-count // prompt.block_size(device))
+        self.block_size = -(-count // blocks)
+        self._stretch = lru_cache(maxsize=2)(self._labels_and_sources)
 
     def rows(self, block: int) -> range:
-        return range(self._start(block), self._start(block + 1))
+        return range(block * self.block_size, min(self.count, (block + 1) * self.block_size))
 
-    def blocks(self, rows: range) -> range:
-        """Those that hold any of these rows."""
-        first = bisect_right(self._blocks, rows[0], key=self._start) - 1
-        return range(first, bisect_right(self._blocks, rows[-1], key=self._start))
+    def class_sizes(self) -> Tensor:
+        lengths = (min(STRETCH, self.count - offset) for offset in range(0, self.count, STRETCH))
+        return torch.stack([class_sizes(self.proportions, length) for length in lengths]).sum(0)
 
     def labels(self, rows: range) -> Tensor:
-        parts = []
-        for number in _spanned(rows, STRETCH):
-            offset = number * STRETCH
-            parts.append(self._stretch(offset)[max(0, rows.start - offset) : rows.stop - offset])
-        return torch.cat(parts)
+        return torch.cat([labels[part] for labels, _, part in self._parts(rows)])
+
+    def sources(self, stored: range) -> Tensor:
+        """The drawn rows that are stored at these places."""
+        return torch.cat([sources[part] for _, sources, part in self._parts(stored)])
+
+    def stored_labels(self, stored: range) -> Tensor:
+        return torch.cat([labels[sources[part] % STRETCH] for labels, sources, part in self._parts(stored)])
+
+    def destination(self, block: int) -> range:
+        """The places among which a block's rows are stored."""
+        if not self.prompt.joint:
+            return self.rows(block)
+        stretches = _spanned(self.rows(block), STRETCH)
+        return range(stretches.start * STRETCH, min(self.count, stretches.stop * STRETCH))
 
     def draw(self, block: int, report: Callable[..., None]) -> Tensor:
         rows = self.rows(block)
         labels = self.labels(rows).to(self.device)
-        noise = seeds.noise_rows(rows, self.prompt.noise_dim, self.device, "sample", self.seed)
+        labels = torch.cat([labels, labels[-1].expand(self.block_size - len(rows))])
+        padded = range(rows.start, rows.start + self.block_size)
+        noise = seeds.noise_rows(padded, self.prompt.noise_dim, self.device, "sample", self.seed)
         seed = seeds.derive("block", self.seed, block)
         with seeds.seeded(seed, self.device), torch.enable_grad():
-            return self.prompt.draw(SampleBlock(labels, noise, seed, self.effort, report)).detach()
+            output = self.prompt.draw(SampleBlock(labels, noise, seed, self.effort, report, self.count))
+        output = output.detach()[: len(rows)]
+        return resize(output, self.size) if self.size else output
 
-    def _start(self, block: int) -> int:
-        if self.prompt.joint:
-            return self.count * block // len(self._blocks)
-        return min(self.count, block * self.block_size)
+    def _parts(self, rows: range) -> Iterator[tuple[Tensor, Tensor, slice]]:
+        """For each stretch that holds any of these rows: its labels, its sources, and where the rows lie in it."""
+        for number in _spanned(rows, STRETCH):
+            offset = number * STRETCH
+            labels, sources = self._stretch(offset)
+            yield labels, sources, slice(max(0, rows.start - offset), rows.stop - offset)
 
-    def _labels_of_stretch(self, offset: int) -> Tensor:
+    def _labels_and_sources(self, offset: int) -> tuple[Tensor, Tensor]:
         count = min(STRETCH, self.count - offset)
-        if self.prompt.joint:
-            return labels_in_runs(self.proportions, count)
         key = (self.seed, offset) if offset else (self.seed,)
-        return spread_labels(self.proportions, count, *key)
-
-
-@dataclass(frozen=True)
-class Written:
-    """What the end of the set needs to know of a finished shard."""
-
-    tar: Shard | None
-    kept: list[Sample]
-
-
-class Draft:
-    """The hidden folder of an unfinished set. `key` covers all that the samples depend on."""
-
-    def __init__(self, out: Path, key: str) -> None:
-        self.out = out.resolve()
-        self._prefix = f".{self.out.name}.unfinished-"
-        self.folder = self.out.with_name(self._prefix + key)
-        self.set = self.folder / "set"
-        self._blocks = self.folder / "blocks"
-        self._shards = self.folder / "shards"
-
-    def make(self) -> None:
-        for folder in (self.set, self._blocks, self._shards):
-            folder.mkdir(parents=True, exist_ok=True)
-        for other in self._all() - {self.folder}:
-            logger.warning("%s is unfinished work with other settings. It is removed once this set is done.", other)
-
-    def is_shared(self, ranks: Ranks) -> bool:
-        """Whether every rank sees rank 0's folder."""
-        sign = self.folder / ranks.broadcast(secrets.token_hex(8))
-        ranks.main(sign.touch)
-        return all(ranks.gather(sign.exists()))
-
-    def save_block(self, number: int, samples: list[bytes]) -> None:
-        """A block can be small and quick, so it gets a checksum in place of a wait for the disk."""
-        data = msgspec.msgpack.encode(samples)
-        (self._blocks / str(number)).write_bytes(hashlib.sha256(data).digest() + data)
-
-    def block(self, number: int) -> list[bytes]:
-        path = self._blocks / str(number)
-        stored = path.read_bytes()
-        data = stored[_CHECKSUM_BYTES:]
-        if hashlib.sha256(data).digest() != stored[:_CHECKSUM_BYTES]:
-            raise OSError(f"{path} is damaged, and the same command will draw it again")
-        return msgspec.msgpack.decode(data)
-
-    def saved_blocks(self) -> set[int]:
-        return _readable(self._blocks, self.block)
-
-    def drop_block(self, number: int) -> None:
-        (self._blocks / str(number)).unlink(missing_ok=True)
-
-    def save_shard(self, number: int, written: Written) -> None:
-        write_bytes(self._shards / str(number), msgspec.msgpack.encode(written))
-
-    def shard(self, number: int) -> Written:
-        return msgspec.msgpack.decode((self._shards / str(number)).read_bytes(), type=Written)
-
-    def saved_shards(self) -> set[int]:
-        return _readable(self._shards, self.shard)
-
-    def publish(self) -> None:
-        for left_by_a_kill in self.set.glob(".*.partial"):
-            left_by_a_kill.unlink()
-        for path in (*self.set.iterdir(), self.set):
-            sync(path)
-        self.set.rename(self.out)
-        shutil.rmtree(self._shards)
-        sync(self.out.parent)
-
-    def remove(self) -> None:
-        for folder in self._all():
-            shutil.rmtree(folder, ignore_errors=True)
-
-    def _all(self) -> set[Path]:
-        return set(self.out.parent.glob(f"{glob.escape(self._prefix)}*"))
-
-
-def _readable(folder: Path, read: Callable[[int], object]) -> set[int]:
-    numbers = set()
-    for path in folder.glob("[0-9]*"):
-        with suppress(OSError, ValueError, msgspec.DecodeError):
-            read(int(path.name))
-            numbers.add(int(path.name))
-    return numbers
+        if self.prompt.joint:
+            return labels_in_runs(self.proportions, count), offset + shuffled(count, "mix", *key)
+        return spread_labels(self.proportions, count, *key), offset + torch.arange(count)
 
 
 def write_set(sampler: Sampler, form: SetFormat, draft: Draft, ranks: Ranks) -> None:
     """Make what the draft lacks, and move it into place. Every rank calls this."""
     if not ranks.main(draft.folder.exists):
-        ranks.main(lambda: form.require_room(draft.out, sampler.count))
+        ranks.main(lambda: form.require_room(draft.out))
     ranks.main(draft.make)
     with holding(draft.folder / "lock", ranks, f"another sample that writes {draft.out}", wait=False):
         ranks.main(lambda: require_new(draft.out))
@@ -227,8 +136,8 @@ class _Writing:
         self.ranks = ranks
         self.shards = _spanned(range(sampler.count), SHARD_ROWS)
         self.written = ranks.main(draft.saved_shards)
-        self.saved = ranks.main(draft.saved_blocks)
-        self.kept_rows = form.kept_rows(sampler.labels(range(min(STRETCH, sampler.count))))
+        self.saved = ranks.main(lambda: draft.saved_blocks(lambda block: len(sampler.rows(block))))
+        self.kept_rows = form.kept_rows(sampler.stored_labels(range(min(STRETCH, sampler.count))))
         self.is_shared = draft.is_shared(ranks)
         if not self.is_shared and ranks.is_main:
             logger.warning("Not every rank sees the folder of --out, so rank 0 writes for all. A shared one is faster.")
@@ -243,7 +152,12 @@ class _Writing:
         with ranks.progress("sample", count, "sample", done, images=1) as progress:
             for first in range(0, len(due), ranks.size):
                 self._make(due[first : first + ranks.size], progress)
+        self._on_disk(self.draft.check_shard, list(self.shards), self._has_one_writer)
         ranks.main(self._finish)
+
+    @property
+    def _has_one_writer(self) -> bool:
+        return self.form.has_one_writer and self.ranks.size > local_ranks()
 
     def _rows(self, shard: int) -> range:
         return range(shard * SHARD_ROWS, min(self.sampler.count, (shard + 1) * SHARD_ROWS))
@@ -254,13 +168,16 @@ class _Writing:
         return in_shards + sum(row // SHARD_ROWS not in self.written for row in in_blocks)
 
     def _make(self, shards: list[int], progress: Progress) -> None:
-        blocks = {block for shard in shards for block in self.sampler.blocks(self._rows(shard))}
+        sampler = self.sampler
+        sources = torch.cat([sampler.sources(self._rows(shard)) for shard in shards])
+        blocks = set((sources // sampler.block_size).tolist())
         self._draw(sorted(blocks - self.saved), progress)
         self.saved |= blocks
-        spans_nodes = self.ranks.size > local_ranks()
-        self._on_disk(self._write, shards, one_writer=self.form.has_one_writer and spans_nodes)
+        self._on_disk(self._write, shards, self._has_one_writer)
         self.written.update(shards)
-        spent = [block for block in blocks if self.written.issuperset(_spanned(self.sampler.rows(block), SHARD_ROWS))]
+        if len(self.written) == len(self.shards):  # The last blocks stay, in case a shard must be written again.
+            return
+        spent = [one for one in self.saved if self.written.issuperset(_spanned(sampler.destination(one), SHARD_ROWS))]
         self._on_disk(self.draft.drop_block, sorted(spent))
         self.saved.difference_update(spent)
 
@@ -304,24 +221,28 @@ class _Writing:
 
     def _write(self, shard: int) -> None:
         rows = self._rows(shard)
-        labels = self.sampler.labels(rows).tolist()
+        size = self.sampler.block_size
         kept = []
 
-        def samples() -> Iterator[Sample]:
-            for block in self.sampler.blocks(rows):
-                for row, data in zip(self.sampler.rows(block), self.draft.block(block), strict=True):
-                    if row in rows:
-                        sample = Sample(data, labels[row - rows.start])
-                        if row in self.kept_rows:
-                            kept.append(sample)
-                        yield sample
+        def saved() -> Iterator[bytes]:
+            for block, sources in groupby(self.sampler.sources(rows).tolist(), lambda source: source // size):
+                yield from self.draft.block(block, (source % size for source in sources))
 
-        tar = self.form.write(self.draft.set, shard, rows, samples())
-        self.draft.save_shard(shard, Written(tar, kept))
+        def samples() -> Iterator[Sample]:
+            for row, data, label in zip(rows, saved(), self.sampler.stored_labels(rows).tolist(), strict=True):
+                if row in self.kept_rows:
+                    kept.append(Sample(data, label))
+                yield Sample(data, label)
+
+        tar, pieces = self.form.write(self.draft.set, shard, rows, samples())
+        self.draft.save_shard(shard, tar, kept, pieces)
 
     def _finish(self) -> None:
         with phase("writing"):
-            written = [self.draft.shard(shard) for shard in self.shards]
-            tars = [shard.tar for shard in written if shard.tar]
-            self.form.finish(self.draft.set, tars, [sample for shard in written for sample in shard.kept])
+            tars = []
+            kept = []
+            for written in map(self.draft.shard, self.shards):
+                tars += [written.tar] if written.tar else []
+                kept += written.kept
+            self.form.finish(self.draft.set, tars, kept)
             self.draft.publish()
