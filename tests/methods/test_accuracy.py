@@ -54,7 +54,7 @@ def score_of_samples(release, count=250, extractor=None, **options):
     return judge.score(IMAGES[IS_TEST].reshape(-1, SIDE**2) / 255, DIGITS.target[IS_TEST])
 
 
-def test_the_default_keeps_its_floors(digits, tmp_path):
+def test_images_keeps_its_floors(digits, tmp_path):
     """The classifier scores 0.95 to 0.98, or 0.74 to 0.78 with a share of 0.05. The samples score 0.82 to 0.90."""
     release = released(digits, tmp_path, "images", epsilon=3)
     assert score_of_classifier(release) > 0.89
@@ -70,7 +70,6 @@ def test_vpntk_keeps_its_floor(digits, extractor, tmp_path):
 @pytest.mark.parametrize(
     ("preset", "epsilon", "options", "floor"),
     [  # With the range of five runs. Chance is 0.1.
-        ("painter", 3, {"steps": 5}, 0.45),  # 0.66 to 0.79
         ("dp-ntk", 10, BRIEF, 0.35),  # 0.58 to 0.66
         ("dp-merf", 10, BRIEF, 0.6),  # 0.79 to 0.83
         ("dp-hp", 10, BRIEF, 0.18),  # 0.40 to 0.58

@@ -6,23 +6,31 @@ from dataclasses import replace
 
 import pytest
 import torch
+import torch.nn.functional as F
+import transformers
 from PIL import Image
 
 from support import CLASSES, make_shards, pictures
-from vpntk_dist import embed, evaluate, fit, merge, plan, predict, sample
+from vpntk_dist import embed, fit, merge, plan, predict, sample
 from vpntk_dist.common import local_names
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.engine.drawing.sampling import Sampler
-from vpntk_dist.engine.feature_map import Compute, open_feature_map
+from vpntk_dist.engine.extractors import resize
+from vpntk_dist.engine.feature_map import Compute, open_feature_map, signal_names
 from vpntk_dist.engine.fitting.model import Model
 from vpntk_dist.engine.prompts import Context
-from vpntk_dist.engine.releasing.presets import load_preset, second_extractor
+from vpntk_dist.engine.releasing.presets import chosen_extractors, load_preset, make_recipe
+from vpntk_dist.engine.signals import taps
 from vpntk_dist.engine.weights import save_random_extractor
-from vpntk_dist.evaluation.judges import unseen_model
-from vpntk_dist.methods.vpntk import pixels, rounds
+from vpntk_dist.methods.vpntk import tuning
+from vpntk_dist.methods.vpntk.canvas import Canvas
+from vpntk_dist.methods.vpntk.descent import canvas_sides, judging
+from vpntk_dist.methods.vpntk.loss import Pass
+from vpntk_dist.methods.vpntk.resampling import moving, resampled, resizing
 from vpntk_dist.methods.vpntk.signals import Bands
 from vpntk_dist.privacy.register import public_data
+from vpntk_dist.release.recipe import FIRST, SECOND
 from vpntk_dist.release.release import Release
 from vpntk_shards import decode_square, open_shards, write_shards
 
@@ -36,89 +44,127 @@ def model(release_of, extractor, tmp_path_factory):
     return out
 
 
-def drawn(model, out, extractor, count=6, size=8, **options):
-    """A set's pixels [n, size, size, 3], and its labels."""
-    sample(model, out, count=count, extractor=extractor, **options)
+def drawn(model, out, count=6, side=8, effort=0.2, **options):
+    """A set's pixels [n, side, side, 3], and its labels."""
+    sample(model, out, count=count, effort=effort, **options)
     rows = list(open_shards(out).read(0))
-    images = torch.stack([torch.tensor(decode_square(row.data, size)) for row in rows])
+    images = torch.stack([torch.tensor(decode_square(row.data, side)) for row in rows])
     return images.float(), torch.tensor([row.label for row in rows])
 
 
-def prepared(model, extractor, **aim):
+def prepared(model, **changes):
     loaded = Model.load(model)
     release = loaded.read_release(model)
-    feature_map = open_feature_map(release, Compute(CPU, training=True), extractor)
-    loaded.prompt.aim = replace(loaded.prompt.aim, **aim)
+    feature_map = open_feature_map(release, Compute(CPU, training=True))
+    loaded.prompt.tuning = replace(loaded.prompt.tuning, **changes)
     loaded.prompt.prepare(Context(release, feature_map, loaded.settings, Ranks.alone()))
     return loaded.prompt
 
 
-def descended(prompt, effort, losses=None):
-    losses = [] if losses is None else losses
-    return Sampler(prompt, [1, 1, 1], 6, 0, effort, CPU).draw(0, lambda _, loss: losses.append(float(loss)))
+def random(*shape):
+    return torch.rand(shape, generator=torch.Generator().manual_seed(0))
 
 
 def test_one_release_holds_every_view_and_a_classifier(release_of, shards, extractor, tmp_path):
     recipe = Release.load(release_of("vpntk")).recipe
-    assert {view.name for view in recipe.views} >= set(rounds.SHARES)
     assert sum(view.share for view in recipe.views) == pytest.approx(1)
     assert predict(release_of("vpntk"), shards, out=tmp_path / "labels.csv", extractor=extractor)["accuracy"] > 0.9
 
 
-def test_the_descent_lowers_the_loss(model, extractor):
-    losses = []
-    descended(prepared(model, extractor, jitter=0, grain=0), 2, losses)
-    assert len(losses) == 24
-    assert losses[-1] < losses[0]
+def test_each_extractor_is_read_at_sides_that_it_was_trained_for(tmp_path):
+    config = transformers.Dinov2Config(hidden_size=8, num_hidden_layers=3, num_attention_heads=1, image_size=518)
+    transformers.Dinov2Model(config).save_pretrained(tmp_path / "first")
+    (tmp_path / "first/preprocessor_config.json").write_text(json.dumps({"crop_size": {"height": 224, "width": 224}}))
+    first = str(tmp_path / "first")
+    second = save_random_extractor(tmp_path / "second", "test_resnet", side=224)
+
+    def sides(size, **facts):
+        recipe, _ = make_recipe("vpntk", size, first, 0, **facts)
+        read = taps(signal_names(recipe.views), recipe.signals)
+        return recipe.extractor.side, [sorted({t.side for t in read if t.role == r and t.side}) for r in recipe.by_role]
+
+    assert sides(None, second_extractor=second) == (224, [[98], [56, 112, 224]])
+    assert sides(512, second_extractor=second) == (224, [[98], [56, 112, 224, 448]])
+    assert sides(32, second_extractor=second, extractor_size=98) == (98, [[98], [56, 112]])
+    assert sides(256) == (224, [[98, 224]])
+    assert make_recipe("features", 32, first, 0)[0].extractor.side == 224
+    assert make_recipe("paper", 64, second, 0)[0].extractor.side == 64
 
 
-def test_each_matched_view_moves_the_pixels(model, extractor):
-    alone = {"target": 0, "likeness": 0, "pull": 0, "smoothness": 0}
-    nothing = dict.fromkeys(pixels.AIM.weights, 0)
-    starts = descended(prepared(model, extractor, weights=nothing, **alone), 0.1)
-    for view in nothing:
-        moved = descended(prepared(model, extractor, weights=nothing | {view: 1}, **alone), 0.1)
-        assert (moved - starts).abs().max() > 1e-3, view
+def test_each_octave_is_judged_at_its_own_side_and_the_one_below():
+    passes = [Pass(role, side, [], [], 0) for role, side in [(FIRST, 98), (SECOND, 56), (SECOND, 112), (SECOND, 224)]]
+    assert [canvas_sides(size) for size in (32, 64, 224, 256)] == [[32], [64], [56, 112, 224], [64, 128, 256]]
+    judges = [[own.side for own in judging(passes, side, side == 256)] for side in canvas_sides(256)]
+    assert judges == [[98, 56], [98, 56, 112], [98, 112, 224]]
+    assert [own.side for own in judging(passes[:3], 32, True)] == [98, 56, 112]
 
 
-def test_samples_show_their_class_and_outlive_todays_constants(model, extractor, tmp_path, monkeypatch):
-    images, labels = drawn(model, tmp_path / "before", extractor)
+@pytest.mark.parametrize(("before", "after"), [(32, 98), (256, 98), (56, 56)])
+def test_the_matrices_resize_as_the_private_pass_does(before, after):
+    images = random(2, 3, before, before)
+    matrix = resizing(before, after)
+    assert torch.allclose(resampled(images, matrix, matrix), resize(images, after), atol=1e-5)
+
+
+def test_the_matrices_zoom_and_shift_as_a_bicubic_sampler_does():
+    images = random(1, 1, 40, 40)
+    rows, columns = moving(40, torch.tensor(1.03), torch.tensor([0.02, -0.04]))
+    places = F.affine_grid(torch.tensor([[[1.03, 0, -0.08], [0, 1.03, 0.04]]]), images.shape, align_corners=False)
+    expected = F.grid_sample(images, places, mode="bicubic", align_corners=False)
+    assert torch.allclose(resampled(images, rows, columns)[..., 5:-5, 5:-5], expected[..., 5:-5, 5:-5], atol=1e-4)
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_canvas_turns_down_only_the_bands_that_exceed_its_ceiling(channels):
+    bands = Bands(16, **tuning.BAND_EDGES)
+    images = 0.25 + random(2, channels, 16, 16) / 2
+    own = bands.levels(images)[:, :channels].exp() / 16
+    canvas = Canvas(bands, 2, channels, momentum=0)
+    canvas.load(images, own * 1.1)
+    assert torch.allclose(canvas.pixels, images, atol=1e-5)
+    canvas.load(images, own / 2)
+    assert torch.allclose(bands.levels(canvas.pixels)[:, :channels].exp() / 16, own / 2, rtol=0.02)
+
+
+def test_the_descent_lowers_the_loss_of_every_pass(model):
+    prompt = prepared(model, jitter=0, guidance=1, pull=1)
+    labels = torch.tensor([0, 0, 1, 1, 2, 2])
+
+    def losses(effort):
+        sampler = Sampler(prompt, [1, 1, 1], 6, 0, effort, CPU)
+        images = sampler.draw(0, lambda *_, **__: None)
+        return [float(own.loss(images, labels)) for own in prompt._passes]
+
+    assert all(after < before for before, after in zip(losses(0.01), losses(1), strict=True))
+
+
+def test_samples_show_their_class_and_outlive_todays_constants(model, release_of, tmp_path, monkeypatch):
+    images, labels = drawn(model, tmp_path / "before")
     assert torch.equal(images.mean((1, 2)).argmax(1), labels)
-    monkeypatch.setattr(pixels, "AIM", replace(pixels.AIM, spread=0))
-    monkeypatch.setattr(pixels, "PACE", replace(pixels.PACE, rate=1))
-    for constants in (rounds.BAND_EDGES, rounds.PHOTOGRAPH, rounds.SECOND_OPTIONS, rounds.SHARES):
+    for constants in (tuning.BAND_EDGES, tuning.PHOTOGRAPH, tuning.SHARES):
         for name in constants:
             monkeypatch.setitem(constants, name, None)
-    assert torch.equal(drawn(model, tmp_path / "after", extractor)[0], images)
-
-
-def test_a_release_with_one_extractor_stores_the_constants_of_its_textures(shards, extractor, tmp_path, monkeypatch):
-    embed(shards, tmp_path / "release", epsilon=1000, size=8, preset="vpntk", extractor=extractor)
-    fit(tmp_path / "release", tmp_path / "before", extractor=extractor)
-    for name in rounds.TEXTURE_OPTIONS:
-        monkeypatch.setitem(rounds.TEXTURE_OPTIONS, name, None)
-    fit(tmp_path / "release", tmp_path / "after", extractor=extractor)
-    before, after = (Model.load(tmp_path / name).prompt.state_dict() for name in ("before", "after"))
-    assert all(torch.equal(before[name], after[name]) for name in before)
-
-
-def test_a_stored_release_is_read_by_its_own_constants(model, release_of, extractor, tmp_path, monkeypatch):
-    for constants in (rounds.BAND_EDGES, rounds.PHOTOGRAPH, rounds.SECOND_OPTIONS, rounds.SHARES):
-        for name in constants:
-            monkeypatch.setitem(constants, name, None)
-    fit(release_of("vpntk"), tmp_path / "model", extractor=extractor)
+    fit(release_of("vpntk"), tmp_path / "model")
     assert (tmp_path / "model/model.safetensors").read_bytes() == (model / "model.safetensors").read_bytes()
+    monkeypatch.setattr(tuning, "TOLERANCE", 1)
+    assert torch.equal(drawn(model, tmp_path / "after")[0], images)
 
 
-def test_a_trained_network_draws_alone_or_as_the_warm_start(release_of, model, extractor, tmp_path):
-    assert not Model.load(model).prompt.network.is_trained
-    result = fit(release_of("vpntk"), tmp_path / "model", extractor=extractor, steps=3, batch_size=6)
-    prompt = prepared(tmp_path / "model", extractor)
-    assert result.steps == 3 and prompt.network.is_trained
-    losses = []
-    alone = descended(prompt, 0.01, losses)
-    assert not losses
-    assert not torch.allclose(alone, descended(prompt, 0.5))
+def test_the_last_octave_adds_detail_and_a_smaller_size_stops_before_it(extractor, tmp_path, monkeypatch):
+    monkeypatch.setattr("vpntk_dist.methods.vpntk.pixels.EXAMPLES", 12)
+    (tmp_path / "shards").mkdir()
+    write_shards(pictures(6, size=96), tmp_path / "shards", CLASSES)
+    with public_data():
+        embed(tmp_path / "shards", tmp_path / "release", epsilon=1e6, size=96, extractor=extractor, workers=0)
+    fit(tmp_path / "release", tmp_path / "model")
+    large, _ = drawn(tmp_path / "model", tmp_path / "large", count=3, side=96)
+    sides = []
+    monkeypatch.setattr(Canvas, "step", lambda self, step=Canvas.step: (sides.append(self.side), step(self)))
+    small, _ = drawn(tmp_path / "model", tmp_path / "small", count=3, side=48, size=48)
+    assert set(sides) == {48} and small.shape == (3, 48, 48, 3)
+    bands = Bands(96, **tuning.BAND_EDGES)
+    finest = [bands.levels(images.permute(0, 3, 1, 2) / 255)[:, 0, -1].mean() for images in (large, small)]
+    assert finest[0] > finest[1] + 1
 
 
 def test_a_bank_gives_the_starts_and_the_set_says_how_near_it_stays(release_of, extractor, tmp_path):
@@ -128,7 +174,7 @@ def test_a_bank_gives_the_starts_and_the_set_says_how_near_it_stays(release_of, 
     generator = {"generator": f"folder:{tmp_path / 'public'}", "generator_is_public": True}
     fit(release_of("vpntk"), tmp_path / "model", extractor=extractor, **generator)
     shutil.rmtree(tmp_path / "public")
-    bank = Model.load(tmp_path / "model").prompt.bank.float()
+    bank = Model.load(tmp_path / "model").prompt.starts.bank.float()
     assert bank.mean((1, 3, 4)).argmax(1).tolist() == [0, 1, 2]
     result = sample(tmp_path / "model", tmp_path / "set", count=3, extractor=extractor, effort=0.1)
     assert "bank_nearness" in json.dumps(result)
@@ -144,37 +190,23 @@ def test_two_sites_with_grey_images_make_one_set(extractor, tmp_path):
             embed(tmp_path / f"shards{site}", tmp_path / site, plan=tmp_path / "plan.json", extractor=extractor)
     merge([tmp_path / "0", tmp_path / "1"], tmp_path / "merged")
     fit(tmp_path / "merged", tmp_path / "model", extractor=extractor)
-    images, labels = drawn(tmp_path / "model", tmp_path / "set", extractor, effort=0.3)
+    images, labels = drawn(tmp_path / "model", tmp_path / "set")
     assert torch.equal(images[..., 0], images[..., 2])
     assert images[labels == 2].mean() > images[labels == 1].mean()
-
-
-@pytest.mark.parametrize(("side", "steps"), [(8, 12), (32, 48), (64, 71), (112, 90)])
-def test_larger_canvases_take_fewer_steps_for_each_pixel(side, steps):
-    assert round(side * pixels._towards(pixels.PACE, pixels.FINE_PACE, pixels._fineness(side)).steps) == steps
-
-
-def test_the_ceiling_turns_down_only_what_exceeds_it():
-    bands = Bands(16, **rounds.BAND_EDGES)
-    images = torch.rand(2, 3, 16, 16, generator=torch.Generator().manual_seed(0))
-    levels = bands.levels(images)
-    assert torch.allclose(bands.limited(images, levels + 1), images, atol=1e-5)
-    assert torch.allclose(bands.levels(bands.limited(images, levels - 1)), levels - 1, atol=0.01)
 
 
 def test_it_needs_an_extractor_and_says_so_before_the_charge(tmp_path):
     shards = make_shards(tmp_path / "shards")
     with pytest.raises(UserError, match="needs an extractor"):
-        embed(shards, tmp_path / "release", epsilon=1, preset="vpntk", size=8, extractor="none")
+        embed(shards, tmp_path / "release", epsilon=1, size=8, extractor="none")
     assert not (shards / "ledger.json").exists() or not json.loads((shards / "ledger.json").read_text())["charges"]
 
 
 def test_the_second_extractor_comes_unasked_only_beside_the_presets_own():
     preset = load_preset("vpntk")
-    assert second_extractor("vpntk", preset, preset.extractor, None) == "timm/resnet18.a1_in1k"
-    assert second_extractor("vpntk", preset, preset.extractor, "none") is None
-    assert second_extractor("vpntk", preset, "a/folder", None) is None
-    assert unseen_model([preset.extractor, preset.second_extractor]) == "timm/resnet50.a1_in1k"
+    assert chosen_extractors("vpntk", preset, {FIRST: None})[SECOND] == "timm/resnet18.a1_in1k"
+    assert chosen_extractors("vpntk", preset, {FIRST: None, SECOND: "none"}) == {FIRST: preset.extractor}
+    assert chosen_extractors("vpntk", preset, {FIRST: "a/folder"}) == {FIRST: "a/folder"}
 
 
 @pytest.mark.parametrize(("preset", "cause"), [("images", "reads no second"), ("vpntk", "as --second-extractor")])
@@ -184,7 +216,7 @@ def test_a_second_extractor_that_cannot_serve_is_refused_before_the_charge(prese
     assert not (shards / "ledger.json").exists()
 
 
-def test_a_second_extractor_is_pinned_by_its_weights_and_is_no_fair_judge(shards, extractor, tmp_path, monkeypatch):
+def test_a_second_extractor_is_pinned_by_its_weights(shards, extractor, tmp_path, monkeypatch):
     second = save_random_extractor(tmp_path / "second", "test_efficientnet")
     terms = {"epsilon": 1000, "size": 8, "preset": "vpntk", "extractor": extractor, "second_extractor": second}
     plan(tmp_path / "plan.json", classes=CLASSES, **terms)
@@ -198,5 +230,5 @@ def test_a_second_extractor_is_pinned_by_its_weights_and_is_no_fair_judge(shards
         with pytest.raises(UserError, match="--second-extractor"):
             fit(tmp_path / "release", tmp_path / "model", extractor=extractor, second_extractor=wrong)
     fit(tmp_path / "release", tmp_path / "model", extractor=extractor, second_extractor=second)
-    drawn(tmp_path / "model", tmp_path / "set", extractor, second_extractor=second, effort=0.1)
-    assert evaluate(tmp_path / "set", test=shards, classifier="linear", extractor=second, fidelity=0).own_extractor
+    images, labels = drawn(tmp_path / "model", tmp_path / "set", extractor=extractor, second_extractor=second)
+    assert torch.equal(images.mean((1, 2)).argmax(1), labels)

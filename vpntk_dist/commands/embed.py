@@ -6,9 +6,10 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from vpntk_dist.commands import command, format1
+from vpntk_dist.commands import command
 from vpntk_dist.commands.dry_run import forecast
 from vpntk_dist.commands.embed_settings import EmbedOptions, EmbedResult, EmbedSettings, ReleaseOptions
+from vpntk_dist.commands.older_jobs import older_job
 from vpntk_dist.commands.own_weights import own_weights, require_declared
 from vpntk_dist.commands.recipes import recipe_for
 from vpntk_dist.common.errors import UserError
@@ -106,7 +107,7 @@ def _reader(shards: ShardSet, recipe: Recipe, weights: Weights | None, settings:
         if settings.compile and recipe.extractors and uses_triton("auto", ranks.device):
             feature_map.compile()
         reader = Reader(shards, feature_map, settings.batch_size, settings.workers)
-        preflight(feature_map, feature_map.layers, reader.workers)
+        preflight(feature_map, reader.workers)
         return reader
 
     reader = ranks.each(build)
@@ -135,12 +136,14 @@ def _paid_job(shards: ShardSet, settings: EmbedSettings, ledger: Ledger, ranks: 
         return None
     today = ranks.each(lambda: _recipe_if_any(shards, settings))
 
+    out = Path(str(settings.out))
+
     def choose() -> tuple[Job, Recipe]:
         for found in unfinished:
             job = _asks_for(found, shards, settings, today) and Job.paid(found.folder, ledger, settings.guarantee())
             if job:
                 return job.made_writable(shards), parse_recipe(found.terms["recipe"])
-        if not all(found.terms for found in unfinished) and (older := _older_job(shards, settings, ledger)):
+        if not all(found.terms for found in unfinished) and (older := older_job(shards, settings, out, ledger)):
             job, recipe = older
             require_declared(recipe, settings.weights_are_public)
             return job.made_writable(shards), recipe
@@ -168,18 +171,6 @@ def _asks_for(job: PaidJob, shards: ShardSet, settings: EmbedSettings, today: Re
     is_repeated = all(digest(job.options.get(name, defaults[name])) == digest(value) for name, value in options.items())
     is_same_recipe = today is not None and digest(describe_recipe(today)) == digest(job.terms["recipe"])
     return job.terms["guarantee"] == asdict(settings.guarantee()) and (is_repeated or is_same_recipe)
-
-
-def _older_job(shards: ShardSet, settings: EmbedSettings, ledger: Ledger) -> tuple[Job, Recipe] | None:
-    """The job that the same command left under an earlier version, which stored no recipe."""
-    guarantee = settings.guarantee()
-    if job := format1.unfinished(shards, settings, Path(str(settings.out)), ledger):
-        return job, format1.recipe_for(settings)[0]
-    recipe, weights = recipe_for(shards, settings)
-    pinned = FeatureMap(recipe, len(shards.manifest.classes), Compute(Ranks.alone().device), weights).pinned()
-    name = f".partial-{job_key(shards, recipe, pinned, guarantee)}-"
-    folders = (found.folder for found in jobs_of(ledger, shards) if found.folder.name.startswith(name))
-    return next(((job, recipe) for folder in folders if (job := Job.paid(folder, ledger, guarantee))), None)
 
 
 def _release(reader: Reader, job: Job, settings: EmbedSettings, ranks: Ranks, monitor: Monitor) -> EmbedResult:

@@ -7,10 +7,10 @@ from vpntk_dist.commands import Command, Result
 from vpntk_dist.commands.options import MAX_SIZE, NEW_FOLDER, Cached, Computing, Profiled, Seeded, Watched
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.options import option
-from vpntk_dist.common.registry import PRESETS
 from vpntk_dist.privacy.calibration import SENSITIVITY, UNITS, Guarantee
 from vpntk_dist.privacy.options import Budgeted
 from vpntk_dist.release.plan import Plan
+from vpntk_dist.release.recipe import ROLES
 
 
 class ReleaseOptions(Seeded):
@@ -18,10 +18,10 @@ class ReleaseOptions(Seeded):
 
     epsilon: float = option("E", "the privacy cost of this release")
     delta: float = option("D", "the chance that the bound of ε may fail", default=1e-5)
-    preset: str = option("NAME", ", ".join(PRESETS.entries), default="images")
+    preset: str = option("NAME", "what is released: vpntk, images, features or paper", default="vpntk")
     size: int | None = option(
         "PX",
-        "the images' side (default: 256 for paper, 112 for features, otherwise 64)",
+        "the images' side (default: 256 for vpntk and paper, 224 for features, otherwise 64)",
         default=None,
         low=1,
         high=MAX_SIZE,
@@ -29,9 +29,17 @@ class ReleaseOptions(Seeded):
     extractor: str | None = option(
         "NAME", "a timm or Hugging Face vision model, by name or folder, or none", default=None, may_be_path=True
     )
+    extractor_size: int | None = option(
+        "PX",
+        "the side at which the classifier's extractor reads (default: the one it was trained for, 224 for DINOv2). "
+        "98 is DINOv2's other good side: three times as fast, and less accurate for good",
+        default=None,
+        low=8,
+        high=MAX_SIZE,
+    )
     second_extractor: str | None = option(
         "NAME",
-        "for --preset vpntk: the model that textures are read from, or none (default: ResNet-18, beside DINOv2-small)",
+        "for --preset vpntk: the model that detail is read from, or none (default: ResNet-18, beside DINOv2-small)",
         default=None,
         may_be_path=True,
     )
@@ -43,6 +51,10 @@ class ReleaseOptions(Seeded):
 
     def check(self) -> None:
         self.guarantee()
+
+    def extractor_facts(self) -> dict[str, Any]:
+        """What a recipe needs to know of the extractors, besides the first one's name."""
+        return {name: getattr(self, name) for name in ("extractor_size", *ROLES[1:])}
 
     def guarantee(self) -> Guarantee:
         return Guarantee(self.epsilon, self.delta, self.unit or "image", self.adjacency)
@@ -102,6 +114,8 @@ class EmbedResult(Result):
     ledger: str
     #: The ledger's total, which holds at `ledger_delta`.
     epsilon_spent: float
+    #: The same, with the charges of other ledgers that hold some of these pictures or persons.
+    epsilon_overall: float
     ledger_delta: float
     budget: float | None
     epsilon_left: float | None

@@ -28,6 +28,7 @@ from vpntk_dist.engine.prompts import Context, Prompt, Settings, load_prompt, st
 from vpntk_dist.engine.releasing.presets import load_preset
 from vpntk_dist.generators import images_shown
 from vpntk_dist.privacy.public_images import packings_behind, require_public
+from vpntk_dist.release.recipe import FIRST, SECOND
 from vpntk_dist.release.release import DESCRIPTION as RELEASE_DESCRIPTION
 from vpntk_dist.release.release import Release, describe_recipe
 
@@ -82,7 +83,7 @@ def reopen(
     if options.ntk_network:
         name_network(release.recipe, options.ntk_network)
     compute = Compute(ranks.device, options.backend, options.precision, training=True, rough=rough)
-    return ranks.each(lambda: open_feature_map(release, compute, extractor, options.second_extractor))
+    return ranks.each(lambda: open_feature_map(release, compute, {FIRST: extractor, SECOND: options.second_extractor}))
 
 
 def check_fit(options: FitOptions, preset: str) -> tuple[str, Settings]:

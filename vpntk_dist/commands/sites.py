@@ -15,6 +15,7 @@ from vpntk_dist.commands import command
 from vpntk_dist.commands.embed_settings import ReleaseOptions
 from vpntk_dist.commands.sites_settings import MergeResult, MergeSettings, PlanResult, PlanSettings
 from vpntk_dist.common.errors import UserError
+from vpntk_dist.common.registry import PRESETS
 from vpntk_dist.common.storage import Json, digest, require_new
 from vpntk_dist.common.tensors import Tensors, checksum
 from vpntk_dist.engine.extractors import POOLED
@@ -23,7 +24,7 @@ from vpntk_dist.engine.releasing.presets import NO_EXTRACTOR, make_recipe
 from vpntk_dist.privacy import register
 from vpntk_dist.privacy.calibration import Guarantee, epsilon_for
 from vpntk_dist.release.plan import Plan, differences
-from vpntk_dist.release.recipe import ViewSpec
+from vpntk_dist.release.recipe import ROLES, ViewSpec
 from vpntk_dist.release.release import Release, describe_recipe
 
 logger = logging.getLogger("vpntk")
@@ -38,15 +39,15 @@ def plan(settings: PlanSettings) -> PlanResult:
     guarantee = settings.guarantee()
     if out.exists():
         raise UserError(f"{out} already exists, and nothing is ever overwritten. Choose another --out.")
+    PRESETS.require_offered(settings.preset)
     facts = {"classes": len(settings.classes), "guarantee": guarantee, "channels": 1 if settings.grey else 3}
-    facts["second_extractor"] = settings.second_extractor
+    facts |= settings.extractor_facts()
     recipe, _ = make_recipe(settings.preset, settings.size, settings.extractor, settings.seed, **facts)
     if settings.ntk_network:
         recipe = with_network(recipe, settings.ntk_network)
     # The extractor's public name, since a folder's path is this machine's own.
-    resolved = {"size": recipe.size, "extractor": recipe.extractor.name if recipe.extractor else NO_EXTRACTOR}
-    if recipe.second_extractor:
-        resolved["second_extractor"] = recipe.second_extractor.name
+    names = {role: spec.name for role, spec in recipe.by_role.items()}
+    resolved = {"size": recipe.size, **dict.fromkeys(ROLES, NO_EXTRACTOR), **names}
     options = ReleaseOptions.among(settings.keywords() | resolved).keywords()
     out.parent.mkdir(parents=True, exist_ok=True)
     Plan(options, tuple(settings.classes), describe_recipe(recipe)).save(out)

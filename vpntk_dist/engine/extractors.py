@@ -19,8 +19,6 @@ from vpntk_dist.engine.weights import Weights
 POOLED = "pooled"
 #: Stored releases name the layers `stage0`, `stage1`, …
 LAYER = "stage"
-#: Comes before the name of a second extractor's layer.
-SECOND = "second."
 #: For a model that does not say how its inputs are normalised.
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
@@ -29,14 +27,6 @@ _EXPONENTS = (8, 2, -4, -10)
 _SMALLEST_GRADIENT = 2.0**-100
 
 Network = Callable[[Tensor], Sequence[Tensor]]
-
-
-def reads_extractor(source: str) -> bool:
-    return source == POOLED or source.startswith(LAYER)
-
-
-def reads_second(source: str) -> bool:
-    return source.startswith(SECOND)
 
 
 def resize(images: Tensor, side: int) -> Tensor:
@@ -51,10 +41,13 @@ class Extractor(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, model: nn.Module, side: int, mean: Any, std: Any) -> None:
+    def __init__(self, model: nn.Module, side: int, mean: Any, std: Any, patch: int | None = 1) -> None:
+        """It takes sides that are multiples of `patch`. With None, it takes `side` alone."""
         super().__init__()
         self.model: Any = model
-        self.side = side
+        self.patch = patch
+        self.side = side if patch is None else self.nearest_side(side)
+        self._compiled: Callable[..., tuple[Tensor | None, list[Tensor]]] | None = None
         self.register_buffer("mean", torch.tensor(mean).view(1, -1, 1, 1))
         self.register_buffer("std", torch.tensor(std).view(1, -1, 1, 1))
 
@@ -62,18 +55,34 @@ class Extractor(nn.Module):
     def dtype(self) -> torch.dtype:
         return self.mean.dtype
 
-    def forward(self, images: Tensor, names: Collection[str]) -> Tensors:
+    @property
+    def is_convolutional(self) -> bool:
+        return self.patch == 1
+
+    def nearest_side(self, side: int | None) -> int:
+        if side is None or self.patch is None:
+            return self.side
+        return self.patch * max(1, round(side / self.patch))
+
+    def use_compiled(self) -> None:
+        """Each new shape of the input is then compiled on first use."""
+        self._compiled = torch.compile(self.run, dynamic=False)
+
+    def forward(self, images: Tensor, names: Collection[str], side: int | None = None) -> Tensors:
         """Outputs are in `dtype`, except that fp16 is widened where a gradient will come back through it."""
         layers = sorted(int(name.removeprefix(LAYER)) for name in names if name != POOLED)
         order = [f"{LAYER}{layer}" for layer in layers] + [POOLED] * (POOLED in names)
 
+        x = (resize(images, self.nearest_side(side)) - self.mean) / self.std
+        scaled = self.dtype == torch.float16 and x.requires_grad
+        # Scaling may repeat the backward pass, which a compiled one does not allow.
+        run = self.run if scaled else self._compiled or self.run
+
         def network(x: Tensor) -> list[Tensor]:
             x = x.to(self.dtype).contiguous(memory_format=torch.channels_last)
-            pooled, maps = self.run(x, layers, POOLED in names)
+            pooled, maps = run(x, layers, POOLED in names)
             return maps if pooled is None else [*maps, pooled]
 
-        x = (resize(images, self.side) - self.mean) / self.std
-        scaled = self.dtype == torch.float16 and x.requires_grad
         return dict(zip(order, with_scaled_gradients(network, x) if scaled else network(x), strict=True))
 
     def run(self, x: Tensor, layers: list[int], pool: bool) -> tuple[Tensor | None, list[Tensor]]:
@@ -116,7 +125,7 @@ class TransformersExtractor(Extractor):
         takes = inspect.signature(self.model.forward).parameters
         options: dict[str, Any] = {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in takes else {}
         if self.model.config.model_type == "vit_mae":  # It shuffles its patches by sorting this, even to mask none.
-            patches = (self.side // self.model.config.patch_size) ** 2
+            patches = (x.shape[-1] // self.model.config.patch_size) ** 2
             options["noise"] = torch.arange(patches, device=x.device, dtype=torch.float32).expand(len(x), -1)
         return self.model(pixel_values=x, output_hidden_states=with_layers, **options)
 
@@ -151,7 +160,8 @@ def _load_timm(weights: Weights, side: int) -> Extractor:
     if isinstance(model, timm.models.ResNet):
         _fold_norms(model)
     config = model.pretrained_cfg
-    side = config["input_size"][-1] if config.get("fixed_input_size") else side
+    if config.get("fixed_input_size"):
+        return TimmExtractor(model, config["input_size"][-1], config["mean"], config["std"], patch=None)
     return TimmExtractor(model, side, config["mean"], config["std"])
 
 
@@ -174,11 +184,9 @@ def _load_transformers(weights: Weights, side: int) -> Extractor:
         raise ValueError("it does not take images")
     file = weights.folder / "preprocessor_config.json"
     config = json.loads(file.read_bytes()) if file.exists() else {}
-    patch = getattr(model.config, "patch_size", 1)
-    side = patch * max(1, round(side / patch))
     mean = config.get("image_mean", IMAGENET_MEAN)
     std = config.get("image_std", IMAGENET_STD)
-    return TransformersExtractor(model, side, mean, std)
+    return TransformersExtractor(model, side, mean, std, getattr(model.config, "patch_size", 1))
 
 
 def _fold_norms(resnet: nn.Module) -> None:

@@ -1,7 +1,7 @@
 """Images to signals, and signals to each view's sums. The private pass and prompt training share this code."""
 
 import math
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
 
 import torch
@@ -12,12 +12,12 @@ from vpntk_dist.common.monitor import timed
 from vpntk_dist.common.registry import VIEWS
 from vpntk_dist.common.tensors import Tensors, prefixed, under
 from vpntk_dist.engine.compute import Compute as Compute
-from vpntk_dist.engine.extractors import POOLED, SECOND, Extractor, reads_extractor, reads_second
+from vpntk_dist.engine.extractors import POOLED, Extractor
 from vpntk_dist.engine.precision import accurate_extractor
-from vpntk_dist.engine.signals import Signal, ancestry, find_signal, load_signal
+from vpntk_dist.engine.signals import Signal, ancestry, find_signal, load_signal, taps
 from vpntk_dist.engine.views import Target, View, unit
-from vpntk_dist.engine.weights import SECOND_FLAG, Weights, find_weights
-from vpntk_dist.release.recipe import COUNT, Recipe, ViewSpec
+from vpntk_dist.engine.weights import Weights, find_weights
+from vpntk_dist.release.recipe import COUNT, FIRST, Recipe, Tap, ViewSpec, flag_of
 from vpntk_dist.release.recipe import PIXELS as PIXELS
 from vpntk_dist.release.release import Release
 from vpntk_kernels import BLOCK_ROWS, fastest_dtype
@@ -26,53 +26,62 @@ from vpntk_kernels import BLOCK_ROWS, fastest_dtype
 MAX_NUMBERS = 2**28
 #: Rows of up to so many numbers take little space, and are never rounded.
 SHORT_ROW = 1024
+#: Where a recipe's extractors are, if their names are not enough: the first one's weights, or any by role.
+Whereabouts = Weights | str | Mapping[str, Weights | str | None] | None
 
 
 class FeatureMap:
-    def __init__(
-        self,
-        recipe: Recipe,
-        classes: int,
-        compute: Compute,
-        weights: Weights | str | None = None,
-        second_weights: str | None = None,
-    ) -> None:
-        """`weights` and `second_weights` say where the recipe's extractors are, if their names are not enough."""
+    def __init__(self, recipe: Recipe, classes: int, compute: Compute, weights: Whereabouts = None) -> None:
         self.recipe = recipe
         self.classes = classes
         self.compute = compute
-        self._weights = weights
-        self._second_weights = second_weights
+        self._weights = weights if isinstance(weights, Mapping) else {FIRST: weights}
+        self._extractors: dict[str, Extractor] = {}
         self._makers: dict[str, Signal] = {}
-        #: What computes the extractor's signals. The private pass may put a compiled form here.
-        self.extract: Callable[[Tensor, Collection[str]], Tensors] = lambda *args: self.extractor(*args)
 
-    @cached_property
+    def sibling(self, recipe: Recipe | None = None) -> "FeatureMap":
+        """A map that has not adapted yet, and shares this one's extractors. A `recipe` must name the same ones."""
+        sibling = FeatureMap(recipe or self.recipe, self.classes, self.compute, self._weights)
+        sibling._extractors = self._extractors
+        return sibling
+
+    @property
     def extractor(self) -> Extractor:
-        spec = self.recipe.extractor
-        weights = self._weights
-        assert spec is not None
-        if not isinstance(weights, Weights):
-            weights = find_weights(weights or spec.name, spec.sha256)
-        return accurate_extractor(weights, spec.side, self.layers or [POOLED], self.compute)
+        return self.extractor_of(FIRST)
+
+    def extractor_of(self, role: str) -> Extractor:
+        """It is loaded on first use."""
+        if role not in self._extractors:
+            spec = self.recipe.by_role[role]
+            weights = self._weights.get(role)
+            if not isinstance(weights, Weights):
+                weights = find_weights(weights or spec.name, spec.sha256, flag_of(role))
+            outputs = self.outputs.get(role, [POOLED])
+            self._extractors[role] = accurate_extractor(weights, spec.side, outputs, self.compute)
+        return self._extractors[role]
 
     @cached_property
-    def second_extractor(self) -> Extractor:
-        spec = self.recipe.second_extractor
-        assert spec is not None
-        weights = find_weights(self._second_weights or spec.name, spec.sha256, SECOND_FLAG)
-        return accurate_extractor(weights, spec.side, self.second_layers, self.compute)
+    def outputs(self) -> dict[str, list[str]]:
+        """By role, the extractors' outputs that the views depend on, at any side."""
+        read = taps(signal_names(self.recipe.views), self.recipe.signals)
+        roles = dict.fromkeys(tap.role for tap in read)
+        return {role: sorted({tap.output for tap in read if tap.role == role}) for role in roles}
 
-    @cached_property
-    def second_layers(self) -> list[str]:
-        """The second extractor's outputs that the views depend on, by its own names for them."""
-        sources = ancestry(signal_names(self.recipe.views), self.recipe.signals)
-        return [name.removeprefix(SECOND) for name in sources if reads_second(name)]
+    def side_of(self, tap: Tap) -> int:
+        return self.extractor_of(tap.role).nearest_side(tap.side)
 
-    @cached_property
-    def layers(self) -> list[str]:
-        """The extractor's outputs that the views depend on."""
-        return list(filter(reads_extractor, ancestry(signal_names(self.recipe.views), self.recipe.signals)))
+    def extract(self, images: Tensor, names: Collection[str]) -> Tensors:
+        """The named taps of images [n, 3, any, any], with one pass for each extractor and side."""
+        passes: dict[tuple[str, int], list[Tap]] = {}
+        for tap in filter(None, map(Tap.of, names)):
+            passes.setdefault((tap.role, self.side_of(tap)), []).append(tap)
+        found = {}
+        for (role, side), wanted in passes.items():
+            outputs = self.extractor_of(role)(images, {tap.output for tap in wanted}, side)
+            if POOLED in outputs:
+                outputs[POOLED] = unit(outputs[POOLED])
+            found |= {tap.signal: outputs[tap.output] for tap in wanted}
+        return found
 
     @cached_property
     def samples(self) -> Tensors:
@@ -107,8 +116,9 @@ class FeatureMap:
         return views
 
     def compile(self) -> None:
-        """Run the extractor compiled from now on. Each new shape of its input is compiled again."""
-        self.extract = torch.compile(self.extractor, dynamic=False)
+        """Run the extractors compiled from now on."""
+        for role in self.outputs:
+            self.extractor_of(role).use_compiled()
 
     def groups(self, spec: ViewSpec) -> int:
         return self.classes if spec.by_class else 1
@@ -140,13 +150,8 @@ class FeatureMap:
         """The named signals, from those that are known. If `rounded`, each has the values that are kept of it."""
         found = dict(known)
         missing = self.route(names, known)
-        if deep := tuple(name for name in missing if reads_extractor(name)):
+        if deep := list(filter(Tap.of, missing)):
             found |= self.extract(found[PIXELS].expand(-1, 3, -1, -1), deep)
-            if POOLED in deep:
-                found[POOLED] = unit(found[POOLED])
-        if any(map(reads_second, missing)):
-            layers = self.second_extractor(found[PIXELS].expand(-1, 3, -1, -1), self.second_layers)
-            found |= {SECOND + name: layer for name, layer in layers.items()}
         for name in missing:
             if spec := find_signal(name, self.recipe.signals):
                 inputs = [found[need] for need in spec.needs]
@@ -262,11 +267,9 @@ def signal_names(specs: Iterable[ViewSpec]) -> list[str]:
     return sorted({spec.signal for spec in specs if spec.kind != COUNT})
 
 
-def open_feature_map(
-    release: Release, compute: Compute, extractor: str | None = None, second_extractor: str | None = None
-) -> FeatureMap:
+def open_feature_map(release: Release, compute: Compute, weights: Whereabouts = None) -> FeatureMap:
     """The feature map that a release was made with."""
-    feature_map = FeatureMap(release.recipe, len(release.classes), compute, extractor, second_extractor)
+    feature_map = FeatureMap(release.recipe, len(release.classes), compute, weights)
     if any(view.dim != release.sums[name].shape[1] for name, view in feature_map.views.items()):
         raise UserError("The release's tensors do not match its description. Restore it from a copy.")
     feature_map.adapt_all(release)

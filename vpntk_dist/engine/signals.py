@@ -6,8 +6,7 @@ from typing import ClassVar
 from torch import nn
 
 from vpntk_dist.common.registry import SIGNALS
-from vpntk_dist.engine.extractors import reads_extractor, reads_second
-from vpntk_dist.release.recipe import PIXELS, Recipe, SignalSpec
+from vpntk_dist.release.recipe import PIXELS, Recipe, SignalSpec, Tap
 from vpntk_dist.release.release import Release
 
 
@@ -43,7 +42,7 @@ def load_signal(kind: str) -> type[Signal]:
 
 def find_signal(name: str, declared: Iterable[SignalSpec]) -> SignalSpec | None:
     """How a signal is computed. None for the pixels and the extractors' outputs."""
-    if name == PIXELS or reads_extractor(name) or reads_second(name):
+    if name == PIXELS or Tap.of(name):
         return None
     return next((spec for spec in declared if spec.name == name), None) or SignalSpec(
         name, name, load_signal(name).needs
@@ -58,3 +57,8 @@ def ancestry(names: Iterable[str], declared: Iterable[SignalSpec]) -> list[str]:
         found += ancestry(spec.needs, declared) if spec else [PIXELS]
         found.append(name)
     return list(dict.fromkeys(found))
+
+
+def taps(names: Iterable[str], declared: Iterable[SignalSpec]) -> list[Tap]:
+    """The extractors' outputs that these signals are computed from."""
+    return [tap for name in ancestry(names, declared) if (tap := Tap.of(name))]

@@ -82,7 +82,9 @@ class View(nn.Module):
         return rows - (self.centre[labels] if len(self.centre) > 1 else self.centre)
 
     def scaled(self, rows: Tensor) -> Tensor:
-        return unit(rows) if self.spec.radius is None else rows / self.spec.radius
+        if self.spec.radius is None:
+            return unit(rows)
+        return rows if self.spec.radius == 1 else rows / self.spec.radius
 
     def sums(self, rows: Tensor, target: Target) -> Tensor:
         """fp32 [target.count, dim], differentiable in `rows`."""

@@ -9,10 +9,13 @@ import torch
 
 from vpntk_dist.common import local_names
 from vpntk_dist.common.errors import UserError
+from vpntk_dist.common.storage import Json
 from vpntk_dist.common.tensors import write_tensors
 
 LOCAL = "local"
-SECOND_FLAG = "--second-extractor"
+#: For a model that does not say at which side it was trained.
+USUAL_SIDE = 224
+DINOV2_CROP = 98
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,24 @@ class Weights:
     folder: Path
     name: str  # Safe to publish: the hub's name, or `local`.
     sha256: str
+
+    @property
+    def side(self) -> int:
+        """The side that the model was trained for, as its own files give it."""
+        config = json.loads((self.folder / "config.json").read_bytes())
+        if "architecture" in config:
+            return int(config.get("pretrained_cfg", {}).get("input_size", [USUAL_SIDE])[-1])
+        file = self.folder / "preprocessor_config.json"
+        preprocessor = json.loads(file.read_bytes()) if file.exists() else {}
+        size = preprocessor.get("crop_size") or preprocessor.get("size") or config.get("image_size") or USUAL_SIDE
+        return int(min(size.values()) if isinstance(size, dict) else size)
+
+    @property
+    def least_side(self) -> int:
+        """The smallest side that it was trained for. DINOv2 also learnt from small crops, and is poor in between."""
+        config = json.loads((self.folder / "config.json").read_bytes())
+        is_dinov2 = str(config.get("model_type")).startswith("dinov2")
+        return min(self.side, DINOV2_CROP) if is_dinov2 else self.side
 
 
 def find_weights(name: str, sha256: str | None = None, flag: str = "--extractor") -> Weights:
@@ -76,8 +97,8 @@ def _from_hub(name: str, flag: str) -> tuple[Path, str]:
     return Path(str(folder)), name
 
 
-def save_random_extractor(folder: Path, architecture: str = "resnet18") -> str:
-    """Write an untrained timm model, for work that must not need a download. Returns its `--extractor`."""
+def save_random_extractor(folder: Path, architecture: str = "resnet18", side: int = 32) -> str:
+    """Write an untrained timm model that is fed at `side`, for work without a download. Returns its `--extractor`."""
     import timm
 
     with torch.random.fork_rng([]):
@@ -85,7 +106,10 @@ def save_random_extractor(folder: Path, architecture: str = "resnet18") -> str:
         # A new ResNet's residual branches are zero by default, which would hide most of it.
         model = timm.create_model(architecture, zero_init_last=False if "resnet" in architecture else None)
     folder.mkdir(parents=True, exist_ok=True)
-    config = {"architecture": architecture, "pretrained_cfg": model.pretrained_cfg}
+    usual: Json = dict(model.pretrained_cfg)  # type: ignore[arg-type]
+    if not usual.get("fixed_input_size"):
+        usual["input_size"] = (3, side, side)
+    config = {"architecture": architecture, "pretrained_cfg": usual}
     (folder / "config.json").write_text(json.dumps(config))
     write_tensors(folder / "model.safetensors", model.state_dict())
     return str(folder)

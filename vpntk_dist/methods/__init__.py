@@ -16,8 +16,8 @@ VIEWS.add(_in("engine.ntk", {"ntk": "Ntk", "module-ntk": "ModuleNtk"}))
 
 # vpntk
 PRESETS.add(_in("methods.vpntk.rounds", {"vpntk": "VPNTK"}))
-SIGNALS.add(_in("methods.vpntk.signals", {"textures": "Textures", "responses": "Responses"}))
-SIGNALS.add(_in("methods.vpntk.signals", {"positions": "Positions", "bands": "BandShape"}))
+SIGNALS.add(_in("methods.vpntk.older", {"textures": "Textures", "responses": "Responses"}))
+SIGNALS.add(_in("methods.vpntk.signals", {"statistics": "Statistics", "positions": "Positions", "bands": "BandShape"}))
 PROMPTS.add(_in("methods.vpntk.pixels", {"pixels": "Pixels"}))
 PRESETS.add(_in("methods.vpntk.paper", {"paper": "PAPER"}))
 PROMPTS.add(_in("methods.vpntk.paper", {"shift": "Shift"}))

@@ -4,14 +4,15 @@ The values below are history: a change to one misreads files whose budget is spe
 """
 
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import msgspec
 
 from vpntk_dist.common.storage import Json, digest
+from vpntk_dist.common.tensors import Tensors
 from vpntk_dist.privacy.calibration import Guarantee
-from vpntk_dist.release.recipe import ViewSpec
+from vpntk_dist.release.recipe import SignalSpec, ViewSpec
 
 #: By a view's kind, the options that releases had before they stored them.
 _IMPLIED_OPTIONS: dict[str, Json] = {
@@ -34,6 +35,15 @@ _IMPLIED_OPTIONS: dict[str, Json] = {
         "least_spread": 0.1,
     },
 }
+
+#: What a command that named no preset meant.
+DEFAULT_PRESET = "images"
+#: By preset, the default `--size` and the least side of the extractors, where they were not today's size and 32.
+_SIZES = {"vpntk": 64, "features": 112}
+_LEAST_SIDES = {"vpntk": 84, "features": 112}
+_LEAST_SIDE = 32
+#: The `vpntk` preset read and drew at no larger side.
+MOST_SIDE = 112
 
 #: The presets of format 1, each with the name that it has now.
 FORMAT_1_PRESETS = {name: name for name in ("features", "paper", "dp-ntk", "dp-merf", "dp-hp", "pearl")}
@@ -62,8 +72,6 @@ FORMAT_1_VIEWS = {
         ViewSpec("stage3", "moments", 0.03, "stage3", by_class=False, options={"grid": 4}),
     ],
 }
-#: Matches the folder of a release that format 1 left unfinished.
-FORMAT_1_JOBS = ".partial-" + "?" * 32
 _FORMAT_1_VIEW_KEYS = ("name", "kind", "share", "source", "radius", "centre", "by_class", "options")
 _FORMAT_1_DTYPES = ("torch.float32", "torch.float16", "torch.bfloat16")
 
@@ -92,6 +100,18 @@ def _implied(view: Json) -> Json:
     return _IMPLIED_OPTIONS.get(str(view.get("kind")), {})
 
 
+def sides(preset: str, given: int | None, default: int) -> tuple[int, int]:
+    """The side of the images and that of the extractors, from `--size` and the preset's default of today."""
+    size = given or _SIZES.get(preset, default)
+    side = max(size, _LEAST_SIDES.get(preset, _LEAST_SIDE))
+    return size, min(side, MOST_SIDE) if preset == "vpntk" else side
+
+
+def without_linear_form(signal: SignalSpec) -> SignalSpec:
+    """A classifier's rows had no such option."""
+    return replace(signal, options={name: value for name, value in signal.options.items() if name != "linear"})
+
+
 def format_1_round(centre: str | None) -> int:
     """There were two rounds, and a view with a centre was in the second."""
     return int(centre is not None)
@@ -113,6 +133,21 @@ def format_1_job_names(
 
 
 def upgraded_model(description: Json) -> Json:
-    """A model of format 1 does not say where its bank came from, so any painter with one may hold a folder's images."""
-    has_bank = description["prompt"] == "painter" and bool(description["config"].get("bank"))
-    return {"holds_public_images": has_bank} | description
+    """A model of format 1 does not say where its bank came from, so any painter with one may hold a folder's images.
+
+    A model of the pixel prompt that has an `aim` keeps its starting images, and reads the rest from its release again.
+    """
+    config = description["config"]
+    has_bank = description["prompt"] == "painter" and bool(config.get("bank"))
+    if description["prompt"] == "pixels" and "aim" in config:
+        starts = {"sampler": config["sampler"], "bank": config["bank"], "bank_side": max(config["bands"]["side"], 8)}
+        config = {key: config[key] for key in ("classes", "size", "sites", "bands")}
+        config |= {"starts": starts, "tuning": {}, "widths": {}}
+    return {"holds_public_images": has_bank} | description | {"config": config}
+
+
+def model_tensors(description: Json, tensors: Tensors) -> Tensors:
+    """Those that the prompt of an upgraded description has."""
+    if description["prompt"] != "pixels" or description["config"]["widths"]:
+        return tensors
+    return {f"starts.{name}": own for name, own in tensors.items() if name == "bank" or name.startswith("sampler.")}

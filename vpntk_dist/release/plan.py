@@ -9,10 +9,10 @@ import msgspec
 
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.storage import Json, read_json, write_json
+from vpntk_dist.release.recipe import ROLES
 
-_EXTRACTORS = ("extractor", "second_extractor")
 #: A site says for itself where its weights are and which code may run. The recipe shows whether they are the plan's.
-_OWN = (*_EXTRACTORS, "ntk_network")
+_OWN = (*ROLES, "ntk_network")
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Plan:
             flag = f"--{name.replace('_', '-')}"
             if name == "ntk_network" and planned and own is None:
                 raise UserError(f"The plan uses the network {planned!r}. If you trust that code, name it with {flag}.")
-            if name in _EXTRACTORS and planned == "local" and own is None:
+            if name in ROLES and planned == "local" and own is None:
                 raise UserError(f"The plan was made with an extractor in a folder. Give your copy of it with {flag}.")
             if own is None:
                 keywords[name] = planned
@@ -55,7 +55,7 @@ def differences(first: Json, second: Json) -> list[str]:
     """The keys at which two descriptions of a recipe differ. An extractor counts by its weights, not by its name."""
 
     def comparable(recipe: Json) -> Json:
-        nameless = {key: recipe.get(key) and {**recipe[key], "name": None} for key in _EXTRACTORS}
+        nameless = {key: recipe.get(key) and {**recipe[key], "name": None} for key in ROLES}
         return msgspec.json.decode(msgspec.json.encode({**recipe, **nameless, "reading": None}))
 
     first = comparable(first)

@@ -1,9 +1,10 @@
 """The public recipe of a release. It depends on the options and the class names alone, never on the images."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from vpntk_dist.privacy.calibration import Guarantee
 
@@ -11,6 +12,37 @@ COUNT = "count"
 PIXELS = "pixels"
 #: What `--extractor` is given to use none.
 NO_EXTRACTOR = "none"
+#: Each extractor has a role: the name of the option that chooses it, and of its entry in a release's description.
+FIRST = "extractor"
+SECOND = "second_extractor"
+ROLES = (FIRST, SECOND)
+_TAP = re.compile(r"(?:(?P<role>[a-z]+)\.)?(?P<output>pooled|stage\d+)(?:@(?P<side>\d+))?")
+
+
+class Tap(NamedTuple):
+    """One output of one extractor at one side. As a signal it is named `pooled`, `stage4@98` or `second.stage1@56`."""
+
+    role: str
+    output: str
+    #: None is the side in the extractor's `ExtractorSpec`.
+    side: int | None = None
+
+    @staticmethod
+    def of(signal: str) -> "Tap | None":
+        """None for a signal that no extractor gives."""
+        if (parts := _TAP.fullmatch(signal)) is None:
+            return None
+        role = f"{parts['role']}_{FIRST}" if parts["role"] else FIRST
+        return Tap(role, parts["output"], int(parts["side"]) if parts["side"] else None)
+
+    @property
+    def signal(self) -> str:
+        prefix = "" if self.role == FIRST else self.role.removesuffix(f"_{FIRST}") + "."
+        return prefix + self.output + (f"@{self.side}" if self.side else "")
+
+
+def flag_of(role: str) -> str:
+    return "--" + role.replace("_", "-")
 
 
 @dataclass(frozen=True)
@@ -20,7 +52,7 @@ class ViewSpec:
     kind: str
     #: Its part of the budget. A recipe's shares add up to 1, over all rounds.
     share: float
-    #: `pixels`, the extractor's `pooled` or a layer (`stage0`, …), a `SignalSpec`'s name, or a signal's kind.
+    #: `pixels`, a `Tap` such as `pooled` or `stage0`, a `SignalSpec`'s name, or a signal's kind.
     signal: str = PIXELS
     #: Rows are divided by this. Without it, each is divided by its own norm.
     radius: float | None = None
@@ -61,7 +93,7 @@ class SignalSpec:
 class ExtractorSpec:
     name: str
     sha256: str
-    #: The side at which it is fed.
+    #: The side at which it is fed, unless a tap names another.
     side: int
 
 
@@ -77,12 +109,16 @@ class Recipe:
     channels: int = 3
     #: How image files were read, for `vpntk_shards.Reading.from_json`. Empty in older releases.
     reading: dict[str, Any] = field(default_factory=dict)
-    #: Its layers are the signals `second.stage0`, `second.stage1`, …
-    second_extractor: ExtractorSpec | None = None
+    #: The extractors after the first, by role.
+    others: dict[str, ExtractorSpec] = field(default_factory=dict)
+
+    @property
+    def by_role(self) -> dict[str, ExtractorSpec]:
+        return ({FIRST: self.extractor} if self.extractor else {}) | self.others
 
     @property
     def extractors(self) -> list[ExtractorSpec]:
-        return [spec for spec in (self.extractor, self.second_extractor) if spec]
+        return list(self.by_role.values())
 
     def view(self, name: str) -> ViewSpec:
         return next(view for view in self.views if view.name == name)
@@ -107,10 +143,13 @@ class Setup:
     size: int
     channels: int = 3
     classes: int = 2
-    #: The one that the user named, or else the preset's own. None if there is none.
-    extractor: str | None = None
     guarantee: Guarantee = field(default_factory=lambda: Guarantee(1))
-    second_extractor: str | None = None
+    #: By role, the one that the user named, or else the preset's own.
+    extractors: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def extractor(self) -> str | None:
+        return self.extractors.get(FIRST)
 
 
 #: What one all-reduce and one draw release, with any signals that these views or later ones read.
@@ -125,18 +164,15 @@ class Preset:
     prompt: str
     size: int = 64
     extractor: str | None = None
-    #: The extractor is never fed at less than this side.
-    least_side: int = 32
     count_share: float = 0.01
     #: With more, the release or its fit would outgrow an ordinary machine.
     most_classes: int = 1000
-    #: If given, larger images are reduced to this side for the extractor.
-    most_side: int | None = None
-    #: The default for a preset that can read two. It goes with the preset's own extractor only.
-    second_extractor: str | None = None
+    #: Whether the extractor is fed at the images' side, and not at the one that it was trained for.
+    feeds_at_size: bool = False
+    #: The default extractors after the first, by role. They go with the preset's own first one only.
+    others: dict[str, str] = field(default_factory=dict)
 
     @property
     def extractors(self) -> dict[str, str]:
-        """The names of those that it reads by default, under the options that replace them."""
-        own = {"extractor": self.extractor, "second_extractor": self.second_extractor}
-        return {option: name for option, name in own.items() if name}
+        """The names of those that it reads by default, by role."""
+        return ({FIRST: self.extractor} if self.extractor else {}) | self.others

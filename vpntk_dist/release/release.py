@@ -17,7 +17,7 @@ from vpntk_dist.privacy.calibration import Guarantee
 from vpntk_dist.privacy.noise import grid_step
 from vpntk_dist.privacy.statement import stated_guarantee, write_statement
 from vpntk_dist.release import older
-from vpntk_dist.release.recipe import COUNT, Recipe, ViewSpec
+from vpntk_dist.release.recipe import COUNT, ROLES, Recipe, ViewSpec
 
 DESCRIPTION = "release.json"
 TENSORS = "release.safetensors"
@@ -148,10 +148,9 @@ def describe_recipe(recipe: Recipe) -> Json:
 
 
 def _whole_recipe(recipe: Recipe) -> Json:
-    """In the files, a view's signal has the key `source`."""
+    """In the files, a view's signal has the key `source`, and each extractor stands under its role."""
     described = msgspec.to_builtins(recipe)
-    if recipe.second_extractor is None:
-        described.pop("second_extractor", None)
+    described |= described.pop("others")
     views = [{"source" if key == "signal" else key: v for key, v in view.items()} for view in described["views"]]
     return described | {"views": views}
 
@@ -160,7 +159,8 @@ def parse_recipe(description: Json) -> Recipe:
     """Undo `describe_recipe`, or read the recipe in a release's description."""
     description = older.upgraded_recipe(description)
     views = [view | {"signal": view.get("source")} for view in description["views"]]
-    return msgspec.convert(description | {"views": views}, Recipe)
+    others = {role: description[role] for role in ROLES[1:] if description.get(role)}
+    return msgspec.convert(description | {"views": views, "others": others}, Recipe)
 
 
 def parse_description(description: Json, where: Path) -> tuple[Recipe, Guarantee, tuple[str, ...]]:

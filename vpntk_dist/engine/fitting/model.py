@@ -11,7 +11,7 @@ from vpntk_dist.common.storage import Json, new_folder, read_json, write_json
 from vpntk_dist.common.tensors import Tensors, checksum, read_tensors, write_tensors
 from vpntk_dist.engine.prompts import Prompt, Settings, load_prompt
 from vpntk_dist.privacy.statement import write_statement
-from vpntk_dist.release.older import upgraded_model
+from vpntk_dist.release.older import model_tensors, upgraded_model
 from vpntk_dist.release.release import Release, parse_description
 
 logger = logging.getLogger("vpntk")
@@ -68,7 +68,7 @@ class Model:
         tensors = read_tensors(Path(folder) / TENSORS)
         try:
             prompt = kind(description["config"])
-            prompt.load_state_dict(tensors)
+            prompt.load_state_dict(model_tensors(description, tensors))
         except (KeyError, TypeError, RuntimeError):
             raise UserError(f"The tensors in {folder} do not match its description. Restore it from a copy.") from None
         return Model(prompt.eval(), description)

@@ -17,7 +17,7 @@ from vpntk_dist.engine.releasing.private_pass import own_blocks
 from vpntk_dist.engine.releasing.reader import Reader
 from vpntk_dist.engine.releasing.row_cache import FOLDER_PREFIX, LEAST_RESERVE, Place, row_bytes
 from vpntk_dist.engine.releasing.scratch import delete_until, free_bytes, make_private
-from vpntk_dist.engine.signals import ancestry, load_signal
+from vpntk_dist.engine.signals import ancestry, load_signal, taps
 
 logger = logging.getLogger("vpntk")
 #: A release's float64 sums lie on disk three times at most: as saved rounds, as a draft, and as the release.
@@ -145,6 +145,7 @@ def _written(feature_map: FeatureMap, round: int) -> list[str]:
 def _costly(feature_map: FeatureMap, round: int) -> list[str]:
     """What `--cache` keeps of the signals that this round and the later ones depend on."""
     declared = feature_map.recipe.signals
-    costly = {POOLED, *(spec.name for spec in declared if load_signal(spec.kind).costly)}
     names = signal_names(view for view in feature_map.recipe.views if view.round >= round)
+    costly = {spec.name for spec in declared if load_signal(spec.kind).costly}
+    costly |= {tap.signal for tap in taps(names, declared) if tap.output == POOLED}
     return [name for name in ancestry(names, declared) if name in costly and not feature_map.ready_from(name)]

@@ -1,7 +1,6 @@
 """The short form of `doctor`, which `embed` runs on every rank before it charges anything. It sees no private data."""
 
 import tempfile
-from collections.abc import Collection
 from pathlib import Path
 
 import torch
@@ -16,8 +15,8 @@ from vpntk_shards import open_shards, write_shards
 _SIDE = 16
 
 
-def preflight(feature_map: FeatureMap, layers: Collection[str], workers: int) -> None:
-    """Raise UserError if this rank would compute wrongly. `layers` are the extractor's outputs that will be read."""
+def preflight(feature_map: FeatureMap, workers: int) -> None:
+    """Raise UserError if this rank would compute wrongly."""
     compute = feature_map.compute
     for name, ok, detail in compare(compute.device, backend=compute.backend, quick=True):
         if not ok:
@@ -27,10 +26,8 @@ def preflight(feature_map: FeatureMap, layers: Collection[str], workers: int) ->
             )
     if workers:
         require_workers(compute.device)
-    if layers:
-        require_sound(feature_map.extractor, layers)
-    if feature_map.second_layers:
-        require_sound(feature_map.second_extractor, feature_map.second_layers)
+    for role, outputs in feature_map.outputs.items():
+        require_sound(feature_map.extractor_of(role), outputs)
 
 
 def require_workers(device: torch.device) -> None:

@@ -5,10 +5,24 @@ from typing import Any
 
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.registry import PRESETS
-from vpntk_dist.engine.extractors import reads_extractor
-from vpntk_dist.engine.signals import ancestry
-from vpntk_dist.engine.weights import SECOND_FLAG, Weights, find_weights
-from vpntk_dist.release.recipe import COUNT, NO_EXTRACTOR, ExtractorSpec, Preset, Recipe, Setup, SignalSpec, ViewSpec
+from vpntk_dist.engine.signals import taps
+from vpntk_dist.engine.weights import Weights, find_weights
+from vpntk_dist.release.recipe import (
+    COUNT,
+    FIRST,
+    NO_EXTRACTOR,
+    ROLES,
+    ExtractorSpec,
+    Preset,
+    Recipe,
+    Setup,
+    SignalSpec,
+    ViewSpec,
+    flag_of,
+)
+
+#: An extractor that is fed at the images' side gets at least this one.
+LEAST_SIDE = 32
 
 
 def load_preset(name: str) -> Preset:
@@ -18,7 +32,7 @@ def load_preset(name: str) -> Preset:
 def make_recipe(
     name: str, size: int | None, extractor: str | None, seed: int, **facts: Any
 ) -> tuple[Recipe, Weights | None]:
-    """Resolve the options. `facts` are the other fields of `Setup`."""
+    """Resolve the options. `facts` are `extractor_size`, the other extractors by role, and the other fields of `Setup`."""
     return resolve(name, load_preset(name), size, extractor, seed, **facts)
 
 
@@ -26,9 +40,9 @@ def resolve(
     name: str, preset: Preset, size: int | None, extractor: str | None, seed: int, **facts: Any
 ) -> tuple[Recipe, Weights | None]:
     """Without an extractor, the views that need one are left out, and so is a round that this empties."""
-    extractor = None if extractor == NO_EXTRACTOR else extractor or preset.extractor
-    second = second_extractor(name, preset, extractor, facts.pop("second_extractor", None))
-    setup = Setup(size or preset.size, extractor=extractor, second_extractor=second, **facts)
+    given = {FIRST: extractor} | {role: facts.pop(role, None) for role in ROLES[1:]}
+    side = facts.pop("extractor_size", None)
+    setup = Setup(size or preset.size, extractors=chosen_extractors(name, preset, given), **facts)
     if setup.classes > preset.most_classes:
         raise UserError(
             f"--preset {name} takes at most {preset.most_classes:,} classes, and there are {setup.classes:,}. "
@@ -38,36 +52,41 @@ def resolve(
     signals = tuple(part for round in listed for part in round if isinstance(part, SignalSpec))
 
     def is_deep(view: ViewSpec) -> bool:
-        return any(map(reads_extractor, ancestry([view.signal], signals)))
+        return bool(taps([view.signal], signals))
 
-    rounds = [[v for v in round if isinstance(v, ViewSpec) and (extractor or not is_deep(v))] for round in listed]
+    rounds = [[v for v in round if isinstance(v, ViewSpec) and (setup.extractor or not is_deep(v))] for round in listed]
     views = [replace(view, round=number) for number, round in enumerate(filter(None, rounds)) for view in round]
     if not views:
         raise UserError(f"--preset {name} needs an extractor. Name one, or leave --extractor out.")
-    weights = spec = None
-    side = max(min(setup.size, preset.most_side or setup.size), preset.least_side)
-    if extractor and any(map(is_deep, views)):
-        weights = find_weights(extractor)
-        spec = _spec(weights, side)
+    if preset.feeds_at_size:
+        side = side or max(setup.size, LEAST_SIDE)
+    read = {tap.role for tap in taps((view.signal for view in views), signals)}
+    weights = {
+        role: find_weights(given, flag=flag_of(role)) for role, given in setup.extractors.items() if role in read
+    }
+    specs = {role: _spec(found, side if role == FIRST else None) for role, found in weights.items()}
     scale = (1 - preset.count_share) / sum(view.share for view in views)
     views = [ViewSpec(COUNT, COUNT, preset.count_share), *(replace(v, share=v.share * scale) for v in views)]
     if len({view.name for view in views}) < len(views):
         raise UserError(f"Two views of --preset {name} have one name. Give each its own.")
-    second_spec = _spec(find_weights(second, flag=SECOND_FLAG), side) if second else None
-    recipe = Recipe(name, setup.size, seed, tuple(views), spec, signals, setup.channels, second_extractor=second_spec)
-    return recipe, weights
+    first = specs.pop(FIRST, None)
+    recipe = Recipe(name, setup.size, seed, tuple(views), first, signals, setup.channels, others=specs)
+    return recipe, weights.get(FIRST)
 
 
-def second_extractor(name: str, preset: Preset, extractor: str | None, given: str | None) -> str | None:
-    """A user who names another extractor may be offline, and so gets no second one unasked."""
-    if given is None:
-        return preset.second_extractor if extractor == preset.extractor else None
-    if given == NO_EXTRACTOR:
-        return None
-    if preset.second_extractor is None:
-        raise UserError(f"--preset {name} reads no second extractor. Leave {SECOND_FLAG} out.")
-    return given
+def chosen_extractors(name: str, preset: Preset, given: dict[str, str | None]) -> dict[str, str]:
+    """By role. A user who names another first extractor may be offline, and so gets no further one unasked."""
+    usual = preset.extractors if given[FIRST] in (None, preset.extractor) else {}
+    chosen = {}
+    for role in ROLES:
+        extractor = given.get(role) or usual.get(role, NO_EXTRACTOR)
+        if extractor == NO_EXTRACTOR:
+            continue
+        if role != FIRST and role not in preset.others:
+            raise UserError(f"--preset {name} reads no {role.replace('_', ' ')}. Leave {flag_of(role)} out.")
+        chosen[role] = extractor
+    return chosen
 
 
-def _spec(weights: Weights, side: int) -> ExtractorSpec:
-    return ExtractorSpec(weights.name, weights.sha256, side)
+def _spec(weights: Weights, side: int | None) -> ExtractorSpec:
+    return ExtractorSpec(weights.name, weights.sha256, side or weights.side)

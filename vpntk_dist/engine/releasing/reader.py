@@ -14,13 +14,12 @@ from torch import Tensor
 from vpntk_dist.common.monitor import phase
 from vpntk_dist.common.storage import digest
 from vpntk_dist.common.tensors import Tensors
-from vpntk_dist.engine.extractors import reads_extractor, reads_second
 from vpntk_dist.engine.feature_map import FeatureMap, signal_names
 from vpntk_dist.engine.releasing.decoding import decode_blocks, default_workers
 from vpntk_dist.engine.releasing.row_cache import ABOUT, FOLDER_PREFIX, Place, RowCache, joined, merged
 from vpntk_dist.engine.releasing.scratch import make_private
-from vpntk_dist.engine.signals import ancestry, find_signal
-from vpntk_dist.release.recipe import PIXELS
+from vpntk_dist.engine.signals import ancestry, find_signal, taps
+from vpntk_dist.release.recipe import PIXELS, Tap
 from vpntk_kernels import BLOCK_ROWS, stretch
 from vpntk_shards import ShardSet, decode_square
 from vpntk_shards.threads import in_threads
@@ -240,19 +239,18 @@ class Reader:
         """All that decides a signal's rows, besides the images and any earlier rounds."""
         recipe = self.feature_map.recipe
         parts = ancestry([name], self.feature_map.recipe.signals)
-        is_deep = any(map(reads_extractor, parts))
-        extractor = [msgspec.to_builtins(recipe.extractor), str(self.feature_map.extractor.dtype)] if is_deep else []
-        if any(map(reads_second, parts)):
-            extractor += [msgspec.to_builtins(recipe.second_extractor), str(self.feature_map.second_extractor.dtype)]
+        extractors = []
+        for role in sorted({tap.role for tap in taps([name], recipe.signals)}):
+            extractors += [msgspec.to_builtins(recipe.by_role[role]), str(self.feature_map.extractor_of(role).dtype)]
         specs = [msgspec.to_builtins(spec) for part in parts if (spec := find_signal(part, recipe.signals))]
-        own = [] if reads_extractor(name) else [recipe.channels, recipe.seed, specs]
-        return [recipe.size, *extractor, *own]
+        own = [] if Tap.of(name) else [recipe.channels, recipe.seed, specs]
+        return [recipe.size, *extractors, *own]
 
 
 def default_batch_size(feature_map: FeatureMap) -> int:
     """For images: a power of two, up to a block."""
     recipe = feature_map.recipe
-    side = recipe.extractor.side if recipe.extractor else recipe.size
+    side = max([recipe.size, *(spec.side for spec in recipe.extractors)])
     return _power_of_two(min(BLOCK_ROWS, _limits(feature_map.compute.device).pixels // side**2))
 
 

@@ -10,7 +10,7 @@ OUTER = "outer"
 NTK = "ntk"
 SHARES = {CENTRE: 0.03, MEAN: 0.1, OUTER: 0.15, NTK: 0.01}
 CLASSIFIER_SHARE = 0.7
-SIDE = 112
+SIDE = 224
 NTK_WIDTH = 64
 
 
@@ -25,4 +25,4 @@ def _rounds(setup: Setup) -> list[Round]:
     return [centre, moments, *classifier]
 
 
-FEATURES = Preset(_rounds, prompt="gaussian", size=SIDE, extractor="facebook/dinov2-small", least_side=SIDE)
+FEATURES = Preset(_rounds, prompt="gaussian", size=SIDE, extractor="facebook/dinov2-small")

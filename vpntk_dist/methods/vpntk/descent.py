@@ -1,101 +1,122 @@
-"""The loop of `sample`: Adam on the prompts of one block of images, from coarse grids to fine ones."""
+"""The loop of `sample`: one block of images descends on a small canvas, and again on each of twice the side."""
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import groupby
 
 import torch
 from torch import Tensor
 
-from vpntk_dist.common.monitor import is_profiling
 from vpntk_dist.engine.fitting.graphed import as_graph
-from vpntk_dist.methods.vpntk.goal import Loss
-from vpntk_dist.methods.vpntk.painting import Painting
+from vpntk_dist.methods.vpntk.canvas import Canvas
+from vpntk_dist.methods.vpntk.loss import Pass
+from vpntk_dist.methods.vpntk.resampling import moving, resampled, resizing
+from vpntk_dist.methods.vpntk.rounds import REACH
+from vpntk_dist.methods.vpntk.tuning import Tuning
 
-COARSEST_GRID = 4
-ADAM_BETAS = (0.8, 0.95)
-ADAM_EPS = 1e-12
+#: A side is halved for as long as that leaves a canvas of at least this.
+LEAST_CANVAS = 48
+#: Keeps a gradient of zero from being divided by its norm.
+_TINY = 1e-30
 
 
-@dataclass(frozen=True)
-class Pace:
-    """Saved with each model, so that its samples never change."""
+def canvas_sides(size: int) -> list[int]:
+    sides = [size]
+    while sides[0] // 2 >= LEAST_CANVAS:
+        sides.insert(0, sides[0] // 2)
+    return sides
 
-    #: Steps for each pixel of the side, at `--effort 1`.
-    steps: float = 1.5
-    #: In units of an image's contrast. It falls to zero over the second half of the steps.
-    rate: float = 0.21
-    #: The side of the starting images' layout. Coarser grids move less, since the start is right there already.
-    layout: int = 32
-    #: A grid of half the side moves this much, beside the next finer one.
-    damping: float = 0.8
-    #: A grid finer than the layout rests for this part of the steps, for each time that it doubles the side.
-    wait: float = 0.15
 
-    def rate_of(self, grid: int, side: int, progress: float) -> float:
-        octaves = math.log2(grid / min(side, self.layout))
-        if progress < self.wait * octaves:
-            return 0.0
-        return self.rate * self.damping ** max(0.0, -octaves) * min(1.0, 2 * (1 - progress))
+def judging(passes: Sequence[Pass], side: int, is_last: bool) -> list[Pass]:
+    """Of each extractor, the pass that is nearest to a canvas's side and the one below it.
+
+    Real images were enlarged for any pass above their own side, so the last canvas gets those too.
+    """
+    chosen: list[Pass] = []
+    for _, group in groupby(passes, lambda own: own.role):
+        rising = list(group)
+        nearest = min(len(rising) - 1, sum(own.side * REACH < side for own in rising))
+        chosen += rising[max(0, nearest - 1) : None if is_last else nearest + 1]
+    return chosen
+
+
+class Octave:
+    """A canvas and the passes that judge it. On a GPU, each pass and the canvas's step are replayed as CUDA graphs."""
+
+    def __init__(self, canvas: Canvas, passes: Sequence[Pass], tuning: Tuning) -> None:
+        self.canvas = canvas
+        self.passes = passes
+        self._tuning = tuning
+        device = canvas.pixels.device
+        self._labels = torch.zeros(len(canvas.pixels), dtype=torch.int64, device=device)
+        self._pulls = []
+        for own in passes:
+            pull = partial(self._pull, own, resizing(canvas.side, own.side).to(device))
+            self._pulls.append(as_graph(pull, device, repeatable=True))
+        self._step = as_graph(canvas.step, device)
+
+    def period(self, own: Pass) -> int:
+        """A transformer costs several times what the rest do, and so does a pass far above the canvas's side."""
+        is_costly = not own.is_convolutional or own.side > 2 * self.canvas.side
+        return self._tuning.period if is_costly else 1
+
+    def descend(self, labels: Tensor, rates: Tensor, steps: int) -> Iterator[Tensor]:
+        """Move the canvas from what was loaded, and give the loss at each step. `rates` is by band."""
+        self._labels.copy_(labels)
+        periods = [self.period(own) for own in self.passes]
+        quickest = min(periods)
+        losses = rates.new_zeros(len(periods))
+        for step in range(steps):
+            for number, (pull, period) in enumerate(zip(self._pulls, periods, strict=True)):
+                if step % (period // quickest) == 0:
+                    losses[number] = pull()
+            torch.mul(rates, min(1, 2 * (1 - step / steps)), out=self.canvas.rates)
+            self._step()
+            yield losses.sum()
+
+    def _pull(self, own: Pass, to_its_side: Tensor) -> Tensor:
+        """Add a pass's gradient to the canvas's, at norm 1, so that no extractor outshouts another.
+
+        The extractor sees the block zoomed and shifted a little, or the images would learn to fool that one network.
+        """
+        pixels = self.canvas.pixels
+        moves = torch.empty(3, device=pixels.device).uniform_(-self._tuning.jitter, self._tuning.jitter)
+        rows, columns = moving(own.side, 1 + moves[0], moves[1:]) @ to_its_side
+        loss = own.loss(resampled(pixels, rows, columns), self._labels)
+        (gradient,) = torch.autograd.grad(loss, pixels)
+        # A pass that is taken less often counts for more, as far as its steps point in different directions.
+        self.canvas.gradient.addcdiv_(gradient, gradient.norm() + _TINY, value=self.period(own) ** 0.5)
+        return loss.detach() / len(pixels)
 
 
 class Descent:
-    """For blocks of one size. Its tensors stay in place, so that a GPU can replay each step as a CUDA graph."""
+    """For blocks of as many rows as the canvases have."""
 
-    def __init__(self, painting: Painting, loss: Loss, pace: Pace, rows: int, device: torch.device) -> None:
-        self.painting = painting
-        self.loss = loss
-        self.pace = pace
-        side = painting.side
-        sides = [COARSEST_GRID << octave for octave in range(math.ceil(math.log2(side / COARSEST_GRID)))]
-        shapes = [(rows, painting.channels, grid, grid) for grid in (*sides, side)]
-        self.grids = [torch.zeros(shape, device=device, requires_grad=True) for shape in shapes]
-        self.starts = torch.zeros(rows, 3, side, side, device=device)
-        self.units, self.ceiling = painting.limits(self.starts)
-        self.labels = torch.zeros(rows, dtype=torch.int64, device=device)
-        self.noise = torch.zeros(rows, sum(loss.noise_sizes), device=device)
-        self.weights = torch.full((rows,), 1 / rows, device=device)
-        self.replay = None
-        if device.type == "cuda" and not is_profiling():
-            self.replay = as_graph(self.backward, self._optimizer())
+    def __init__(self, octaves: Sequence[Octave], tuning: Tuning) -> None:
+        self.octaves = octaves
+        self._tuning = tuning
 
     def run(
-        self, starts: Tensor, warm: Tensor, labels: Tensor, noise: Tensor, steps: int, report: Callable[..., None]
+        self, images: Tensor, ceiling: Tensor, labels: Tensor, effort: float, report: Callable[..., None]
     ) -> Tensor:
-        """The images after so many steps from the prompts `warm`. `noise` is what their targets are drawn from."""
-        self._load(starts, warm, labels, noise)
-        optimizer = self._optimizer()
-        for step in range(steps):
-            for group, grid in zip(optimizer.param_groups, self.grids, strict=True):
-                group["lr"] = self.pace.rate_of(grid.shape[-1], self.painting.side, step / steps)
-            self.noise[:, noise.shape[1] :].normal_()
-            if self.replay is None:
-                optimizer.zero_grad()
-            loss = (self.replay or self.backward)()
-            optimizer.step()
-            report((step + 1) / steps, loss=loss)
-        with torch.no_grad():
-            return self._images()
+        """From starting images to those of the last octave."""
+        steps = [self._steps(number, effort) for number in range(len(self.octaves))]
+        # A step's time grows about as the canvas's side does.
+        work = sum(own * octave.canvas.side for own, octave in zip(steps, self.octaves, strict=True))
+        done = 0
+        earlier_bands = 0
+        for number, octave in enumerate(self.octaves):
+            canvas = octave.canvas
+            canvas.load(images, ceiling)
+            rates = torch.full_like(canvas.rates, self._tuning.rate)
+            rates[:earlier_bands] *= self._tuning.settling**number
+            for loss in octave.descend(labels, rates, steps[number]):
+                done += canvas.side
+                report(done / work, loss=loss)
+            images = canvas.pixels.detach()
+            earlier_bands = canvas.bands - 1  # The last lay partly beyond this canvas.
+        return images.clone()
 
-    def backward(self) -> Tensor:
-        loss = self.loss(self.loss.embed(self._images(), self.labels, self.noise, self.weights))
-        loss.backward()
-        return loss.detach()
-
-    def _images(self) -> Tensor:
-        return self.painting(self.starts, self.grids, self.units, self.ceiling)
-
-    def _optimizer(self) -> torch.optim.Optimizer:
-        return torch.optim.Adam([{"params": [grid]} for grid in self.grids], betas=ADAM_BETAS, eps=ADAM_EPS)
-
-    @torch.no_grad()
-    def _load(self, starts: Tensor, warm: Tensor, labels: Tensor, noise: Tensor) -> None:
-        units, ceiling = self.painting.limits(starts)
-        self.starts.copy_(starts)
-        self.units.copy_(units)
-        self.ceiling.copy_(ceiling)
-        self.labels.copy_(labels)
-        self.noise[:, : noise.shape[1]] = noise
-        for grid in self.grids:
-            grid.zero_()
-        self.grids[-1].copy_(warm)
+    def _steps(self, octave: int, effort: float) -> int:
+        usual = self._tuning.steps
+        return max(1, round(usual[min(octave, len(usual) - 1)] * effort))

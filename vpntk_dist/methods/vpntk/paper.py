@@ -19,6 +19,7 @@ PAPER = Preset(
     prompt="shift",
     size=256,
     extractor="timm/resnet18.a1_in1k",
+    feeds_at_size=True,
 )
 
 

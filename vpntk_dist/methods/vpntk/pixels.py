@@ -1,220 +1,171 @@
-"""The prompt of the `vpntk` preset. `fit` reads the release and may train the network; `sample` does the descent."""
+"""The prompt of the `vpntk` preset. `fit` reads the release, and `sample` does the descent."""
 
-import math
-from dataclasses import asdict, replace
-from functools import lru_cache, partial
-from typing import Self, TypeVar, cast
+from dataclasses import asdict
+from functools import lru_cache
+from typing import Self
 
+import msgspec
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from vpntk_dist.classifier.model import Classifier
-from vpntk_dist.classifier.rounds import WAVELETS
+from vpntk_dist.common import seeds
 from vpntk_dist.common.storage import Json
 from vpntk_dist.common.tensors import Tensors
 from vpntk_dist.engine.extractors import resize
-from vpntk_dist.engine.feature_map import FeatureMap
 from vpntk_dist.engine.prompts import Context, Prompt, SampleBlock, Settings, require_views
-from vpntk_dist.generators.drawing import pick, scored_bank
-from vpntk_dist.methods.images.steered import Steered, Steering
-from vpntk_dist.methods.vpntk.descent import Descent, Pace
-from vpntk_dist.methods.vpntk.goal import Aim, Goal, Loss, alignment, site_maps
-from vpntk_dist.methods.vpntk.network import PromptNetwork
-from vpntk_dist.methods.vpntk.painting import JITTER_NOISE, Painting, enlarged
-from vpntk_dist.methods.vpntk.rounds import BANDS, FEATURES, LEAST_SIDE, MOST_SIDE, NTK, POSITIONS, TEXTURES
+from vpntk_dist.methods.vpntk.canvas import Canvas
+from vpntk_dist.methods.vpntk.descent import Descent, Octave, canvas_sides, judging
+from vpntk_dist.methods.vpntk.goal import is_map, read_means, site_maps
+from vpntk_dist.methods.vpntk.loss import Site, passes
+from vpntk_dist.methods.vpntk.rounds import BANDS
 from vpntk_dist.methods.vpntk.signals import Bands, BandShape
+from vpntk_dist.methods.vpntk.starts import Starts, headroom, levels
+from vpntk_dist.methods.vpntk.tuning import EXAMPLES, Tuning
 from vpntk_dist.release.release import Release
 
-STARTS = Steering(temperature=1.0, rest=1.0, reach=0)
-#: As far as the images are aligned, the starts are calmer: the descent sharpens a face more easily than it finds one.
-ALIGNED_STARTS = {"temperature": 0.75, "rest": 0.5}
-AIM = Aim()
-PACE = Pace()
-#: What changes on the largest canvas, where a flaw shows more and most pixels are invented. Sides between lie between.
-FINE_AIM = {"pull": 80.0, "smoothness": 0.07, "jitter": 0.07, "grain": 0.56}
-FINE_PACE = {"steps": 0.8, "rate": 0.11, "damping": 0.57}
-#: The same, as far as the images are aligned: then a start must keep the parts that the mean image has.
-FINE_STARTS = {"temperature": 0.5, "rest": 0.1, "diffusion": 0, "grain": 8.0, "warp": 0.0}
-#: The norm of the mean layout from which images count as wholly aligned.
-ALIGNED = 0.5
-_Constants = TypeVar("_Constants", Aim, Pace, Steering)
-#: How many starting images are looked at to read the release.
-EXAMPLES = 320
-#: How far an image's bands may exceed a real one's, as a logarithm.
-TOLERANCE = 0.15
-#: The images that descend together, where the extractor is fed at its least side.
+#: The images that descend together, up to the side `BLOCK_SIDE`. Larger ones come in smaller blocks.
 CPU_BLOCK = 40
-GPU_BLOCK = 512
-#: What `run` makes at 32 px: about a quarter of an hour on one core, and fewer where each image takes more steps.
+GPU_BLOCK = 256
+BLOCK_SIDE = 256
+#: What `run` makes up to the side `CPU_COUNT_SIDE`, which takes about ten minutes on one core. Larger images take longer.
 CPU_COUNT = 400
+CPU_COUNT_SIDE = 64
 GPU_COUNT = 10_000
+#: Compiling the extractors takes minutes, so it is done only for a set of so many images at `--effort 1`.
+COMPILED_FROM = 50_000
 
 
 class Pixels(Prompt):
-    """A row's noise is that of its start, then that of its target, then what the loss needs to jitter it."""
+    """Nothing is trained in `fit`: each image gets a prompt of its own when it is drawn."""
 
-    defaults = Settings(steps=0, batch_size=16, lr=3e-3, surrogate=4.0, decay=True)
+    defaults = Settings(steps=0, batch_size=CPU_BLOCK, lr=0, surrogate=4.0)
     joint = True
     has_effort = True
     needs_release = True
-    #: uint8 [classes, n, 3, side, side]: the starting images, if a generator gave them.
-    bank: Tensor
+    #: [sites, classes, Σ widths]: the filtered means of the views in `widths`, side by side.
+    means: Tensor
+    #: [axes, bands]: how far an image's levels may lie above those of its start.
+    headroom: Tensor
 
     def __init__(self, config: Json) -> None:
         super().__init__(config)
-        classes = config["classes"]
-        width = config["widths"][FEATURES]
-        self.aim = Aim(**config["aim"])
-        self.pace = Pace(**config["pace"])
-        self.painting = Painting(Bands(**config["bands"]), config["channels"])
-        side = self.painting.side
-        self.sampler = _frozen(Steered(config["sampler"]))
-        self.goals = nn.ModuleList(Goal(classes, config["widths"]) for _ in range(config["sites"]))
-        self.network = PromptNetwork(classes, width, side, config["channels"])
-        self.register_buffer("bank", torch.zeros(classes, config["bank"], 3, side, side, dtype=torch.uint8))
-        self.noise_sizes = [self.sampler.noise_dim, width, JITTER_NOISE + side**2]
-        self.noise_dim = sum(self.noise_sizes)
+        self.tuning = msgspec.convert(config["tuning"], Tuning)
+        self.starts = Starts(config["starts"])
+        self.noise_dim = self.starts.sampler.noise_dim
+        self._size = config["size"]
+        self._sides = canvas_sides(config["bands"]["side"])
+        self._first_bands = self._bands(self._sides[0])
+        if config["widths"]:
+            width = sum(config["widths"].values())
+            self.register_buffer("means", torch.zeros(config["sites"], config["classes"], width))
+            self.register_buffer("headroom", torch.zeros(self.starts.channels, Bands(**config["bands"]).count))
 
     @classmethod
     def start(cls, context: Context) -> Self:
         release = context.release
-        recipe = release.recipe
-        require_views(release, "pixels", POSITIONS)
-        shape = _band_shape(release)
-        side = shape.bands.spectrum.side
-        fineness = _fineness(side)
-        aligned = min(1, alignment(release.sources[0]) / ALIGNED)
-        steering = _towards(STARTS, ALIGNED_STARTS, aligned)
-        steering = _towards(steering, FINE_STARTS, fineness * aligned)
-        sampler = Steered.start(replace(context, generator=None), steering)
-        bank = _chosen_bank(context, side) if context.generator else None
+        require_views(release, "pixels", BANDS)
+        bands = _band_shape(release).spec.options["bands"]
+        starts = Starts.start(context, canvas_sides(bands["side"])[0])
         config = {
             "classes": len(release.classes),
-            "size": recipe.size,
-            "bands": shape.spec.options["bands"],
-            "channels": recipe.channels,
+            "size": release.recipe.size,
             "sites": len(release.sources),
-            "widths": {view: release.sums[view].shape[1] for view in (FEATURES, TEXTURES, POSITIONS, WAVELETS, NTK)},
-            "bank": 0 if bank is None else bank.shape[1],
-            "sampler": sampler.config,
-            "aim": asdict(_towards(AIM, FINE_AIM, fineness)),
-            "pace": asdict(_towards(PACE, FINE_PACE, fineness)),
+            "bands": bands,
+            "starts": starts.config,
+            "tuning": asdict(Tuning()),
+            "widths": {},
         }
         prompt = cls(config)
-        prompt.sampler.load_state_dict(sampler.state_dict())
-        if bank is not None:
-            prompt.bank = bank
+        prompt.starts = starts
         # One rank reads for all, so that rounding cannot set them apart.
-        prompt.load_state_dict(context.ranks.main(lambda: prompt._read(context, shape)))
+        prompt._keep(*context.ranks.main(lambda: prompt._read(context)))
         return prompt
 
-    def objective(self, context: Context) -> Loss:
-        if context.ranks.device.type == "cuda":
-            context.feature_map.extract = torch.compile(context.feature_map.extractor, dynamic=False)
-        return Loss(cast(list[Goal], list(self.goals)), self.aim, self.painting, context)
-
-    def forward(self, labels: Tensor, noise: Tensor) -> Tensor:
-        """What the network makes of the starts, at the painting's side."""
-        with torch.autocast(noise.device.type, enabled=False):
-            starts = self._starts(labels, noise.float())
-        prompts = self._prompts(starts, labels, noise.float())
-        with torch.autocast(noise.device.type, enabled=False):
-            return self.painting(starts, [prompts], *self.painting.limits(starts))
+    def draw_at(self, size: int) -> None:
+        super().draw_at(size)
+        self._size = size
 
     def prepare(self, context: Context) -> None:
-        descent = partial(Descent, self.painting, self.objective(context), self.pace, device=context.ranks.device)
-        self._descent = lru_cache(maxsize=2)(descent)  # A set's blocks differ by one row at most.
+        """A model that holds no means, as those of earlier versions do not, reads them from its release now."""
+        device = context.ranks.device
+        if not self.config["widths"]:
+            self._keep(*self._read(context))
+            self.to(device)
+        self._feature_map = context.feature_map
+        self._passes = passes(self._sites(context), context.settings.surrogate)
+        self._descent = lru_cache(maxsize=1)(self._new_descent)
 
     def draw(self, block: SampleBlock) -> Tensor:
-        steps = round(self.pace.steps * self.painting.side * block.effort)
-        if not self.network.is_trained:
-            steps = max(1, steps)
-        with torch.no_grad():
-            starts = self._starts(block.labels, block.noise)
-            warm = self._prompts(starts, block.labels, block.noise)
-        _, target_noise, _ = block.noise.split(self.noise_sizes, 1)
-        images = self._descent(len(starts)).run(starts, warm, block.labels, target_noise, steps, block.report)
-        size = self.config["size"]
-        return enlarged(images, size).clamp(0, 1) if size > self.painting.side else resize(images, size)
+        device = block.labels.device
+        compiled = device.type == "cuda" and block.count * block.effort >= COMPILED_FROM
+        with seeds.seeded(block.seed, device):  # Recording draws numbers, which the first block must not miss.
+            descent = self._descent(len(block.labels), compiled)
+        starts = self.starts(block.labels, block.noise, self._sides[0])
+        ceiling = (levels(self._first_bands, starts, self.headroom.shape[1]) + self.headroom).exp()
+        images = descent.run(starts, ceiling, block.labels, block.effort, block.report)
+        return resize(images, self._size).expand(-1, 3, -1, -1)
 
     def bank_images(self) -> Tensor | None:
-        return self.bank.flatten(0, 1).unique(dim=0) if self.bank.numel() else None
+        bank = self.starts.bank
+        return bank.flatten(0, 1).unique(dim=0) if bank.numel() else None
 
     def micro_batch(self, device: torch.device) -> int:
         rows = GPU_BLOCK if device.type == "cuda" else CPU_BLOCK
-        return rows * LEAST_SIDE**2 // max(LEAST_SIDE, self.painting.side) ** 2
+        return rows * BLOCK_SIDE**2 // max(BLOCK_SIDE, self._sides[-1]) ** 2
 
     @classmethod
     def usual_count(cls, device: torch.device, size: int) -> int:
-        if device.type == "cuda":
-            return GPU_COUNT
-        side = min(max(size, PACE.layout), MOST_SIDE)
-        return round(CPU_COUNT * PACE.layout / side * (LEAST_SIDE / max(side, LEAST_SIDE)) ** 2)
+        return GPU_COUNT if device.type == "cuda" else CPU_COUNT * CPU_COUNT_SIDE // max(size, CPU_COUNT_SIDE)
 
-    def _starts(self, labels: Tensor, noise: Tensor) -> Tensor:
-        own, _, _ = noise.split(self.noise_sizes, 1)
-        starts = pick(self.bank, labels, own[:, 0]) / 255 if self.bank.numel() else self.sampler(labels, own)
-        if self.config["channels"] == 1:
-            starts = starts.mean(1, keepdim=True)
-        return resize(starts, self.painting.side).expand(-1, 3, -1, -1)
+    def _bands(self, side: int) -> Bands:
+        return Bands(**self.config["bands"] | {"side": side})
 
-    def _prompts(self, starts: Tensor, labels: Tensor, noise: Tensor) -> Tensor:
-        _, target_noise, _ = noise.split(self.noise_sizes, 1)
-        targets = cast(Goal, self.goals[0]).targets(labels, target_noise, self.aim.spread)
-        return self.network(starts, targets, labels)
+    def _new_descent(self, rows: int, compiled: bool) -> Descent:
+        """It ends with the first octave that is as large as the images that are asked for."""
+        if compiled:
+            self._feature_map.compile()
+        octaves = []
+        for side in self._sides:
+            canvas = Canvas(self._bands(side).to(self.means.device), rows, self.starts.channels, self.tuning.momentum)
+            octaves.append(Octave(canvas, judging(self._passes, side, side == self._sides[-1]), self.tuning))
+            if side >= self._size:
+                break
+        return Descent(octaves, self.tuning)
 
-    @torch.no_grad()
-    def _read(self, context: Context, shape: BandShape) -> Tensors:
-        """Its state, with the estimates that come from the release and from a look at some starting images."""
+    def _sites(self, context: Context) -> list[Site]:
+        """Their goals are the means, with the classes set further apart and the positions made stronger."""
         release = context.release
-        labels = torch.arange(EXAMPLES) % len(release.classes)
-        starts = self._starts(labels, torch.randn(EXAMPLES, self.noise_dim))
-        real = shape.shape_of(release.mean(BANDS)[0].float())
-        self.painting.headroom[: len(real)] = real - shape.bands.shape(starts).mean(0)[: len(real)] + TOLERANCE
-        starts = self.painting.bands.limited(starts, self.painting.limits(starts)[1]).clamp(0, 1)
-        goals = cast(list[Goal], list(self.goals))
-        for goal, site, feature_map in zip(goals, release.sources, site_maps(context), strict=True):
-            goal.read(site, release, _examples(starts, feature_map), feature_map)
-            goal.guide(self.config["widths"], site.proportions(), self.aim.guidance)
-        return self.state_dict()
+        widths = self.config["widths"]
+        counts = torch.stack([site.counts() for site in release.sources]).to(self.means)
+        sites = []
+        for feature_map, own, means in zip(site_maps(release, context.feature_map), counts, self.means, strict=True):
+            overall = own / own.sum() @ means
+            guided = overall + self.tuning.guidance * (means - overall)
+            goals = {}
+            for view, goal in zip(widths, guided.split(list(widths.values()), 1), strict=True):
+                goals[view] = goal * (self.tuning.pull if is_map(feature_map, release.recipe.view(view)) else 1)
+            sites.append(Site(feature_map, (own / counts.sum(0))[:, None], goals))
+        return sites
 
+    def _read(self, context: Context) -> tuple[list[Tensors], Tensor]:
+        """Each site's means, and the headroom. Both come from the release and from a look at some starting images."""
+        release = context.release
+        device = self.starts.bank.device
+        labels = torch.arange(EXAMPLES, device=device) % len(release.classes)
+        noise = seeds.noise_rows(range(EXAMPLES), self.noise_dim, device, "examples", context.settings.seed)
+        examples = self.starts(labels, noise, min(self._sides[-1], BLOCK_SIDE))
+        maps = site_maps(release, context.feature_map)
+        means = [read_means(site, own, examples) for site, own in zip(release.sources, maps, strict=True)]
+        real = _band_shape(release).shape_of(release.mean(BANDS)[0].float()).to(device)
+        return means, headroom(self._first_bands, resize(examples, self._sides[0]), real)
 
-def _fineness(side: int) -> float:
-    """0 up to the side of the starts' layout, and 1 on the largest canvas."""
-    return max(0, math.log(side / PACE.layout) / math.log(MOST_SIDE / PACE.layout))
-
-
-def _towards(constants: _Constants, ends: Json, part: float) -> _Constants:
-    """The constants, with those in `ends` moved that part of the way there. Each takes the type of its end."""
-    starts = asdict(constants)
-    moved = {name: type(end)(starts[name] + part * (end - starts[name])) for name, end in ends.items()}
-    return replace(constants, **moved)
-
-
-def _frozen(sampler: Steered) -> Steered:
-    """Its one parameter becomes a buffer, so that the engines train the network alone."""
-    layout = sampler.layout.data
-    del sampler.layout
-    sampler.register_buffer("layout", layout)
-    return sampler
+    def _keep(self, means: list[Tensors], room: Tensor) -> None:
+        self.config = self.config | {"widths": {view: own.shape[1] for view, own in sorted(means[0].items())}}
+        joined = [torch.cat([site[view] for view in self.config["widths"]], 1) for site in means]
+        self.register_buffer("means", torch.stack(joined))
+        self.register_buffer("headroom", room)
 
 
 def _band_shape(release: Release) -> BandShape:
     spec = next(signal for signal in release.recipe.signals if signal.name == BANDS)
     return BandShape(spec, [], release.recipe)
-
-
-def _chosen_bank(context: Context, side: int) -> Tensor:
-    """For each class, the generator's images that the classifier finds most like it."""
-    classifier = Classifier.from_release(context.release, balanced=True)
-    classifier.extractor = context.feature_map.extractor
-    images, logits = scored_bank(context, classifier.to(context.ranks.device), side)
-    each = min(context.settings.bank, max(1, len(images) // logits.shape[1]))
-    return images[logits.log_softmax(1).T.topk(each).indices]
-
-
-def _examples(starts: Tensor, feature_map: FeatureMap) -> Tensors:
-    signals = {view: feature_map.recipe.view(view).signal for view in (FEATURES, TEXTURES, POSITIONS)}
-    device = feature_map.compute.device
-    batches = [feature_map.signals(batch.to(device), signals.values()) for batch in starts.split(CPU_BLOCK)]
-    return {view: torch.cat([batch[signal] for batch in batches]).cpu() for view, signal in signals.items()}

@@ -1,4 +1,4 @@
-"""What the `vpntk` preset computes from an image, besides pooled features and wavelets. Constants are its options."""
+"""What the `vpntk` preset computes from an image. Each signal's constants are its options."""
 
 import math
 
@@ -6,78 +6,46 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vpntk_dist.common import seeds
 from vpntk_dist.engine.fitting.denoise import frequencies
 from vpntk_dist.engine.signals import Signal
 from vpntk_dist.engine.views import unit
 from vpntk_dist.methods.images.spectrum import Spectrum
+from vpntk_dist.methods.vpntk.resampling import resampled
 from vpntk_dist.release.recipe import Recipe, SignalSpec
+from vpntk_kernels import layer_positions, layer_statistics
 
 
-def _tokens(layer: Tensor) -> Tensor:
-    """A map [n, channels, h, w] as [n, h·w, channels], standardised at each position, so that none outweighs others."""
-    tokens = layer.float().flatten(2).mT
-    return F.layer_norm(tokens, tokens.shape[-1:])
-
-
-class Textures(Signal):
-    """Each channel's mean and deviation over the image, in some layers, projected at random to `width` numbers.
-
-    The noise in a centre grows with its width, and a noisy centre would use up the norm of the centred rows.
-    `least_variance` keeps the deviation of a constant channel differentiable.
-    """
-
-    costly = True
-    projection: Tensor
-
-    def __init__(self, spec: SignalSpec, shapes: list[tuple[int, ...]], recipe: Recipe) -> None:
-        super().__init__(spec, shapes, recipe)
-        statistics = 2 * sum(shape[0] for shape in shapes)
-        self.register_buffer("projection", seeds.uniform((statistics, spec.options["width"]), recipe.seed, spec.name))
-
-    def forward(self, *layers: Tensor) -> Tensor:
-        statistics = []
-        for tokens in map(_tokens, layers):
-            deviations = (tokens.var(1, correction=0) + self.spec.options["least_variance"]).sqrt()
-            statistics.append(unit(tokens.mean(1)))
-            statistics.append(unit(deviations - deviations.mean(1, keepdim=True)))
-        return unit(torch.cat(statistics, 1) @ self.projection)
-
-
-class Responses(Signal):
-    """Textures for a convolutional network: how strongly each channel responds over the image, and how unevenly.
-
-    The last layer has too few places for a deviation. `least_variance` is as in `Textures`.
-    """
+class Statistics(Signal):
+    """Each channel's mean and deviation over one layer's map, as a unit row. The options are the kernel's."""
 
     costly = True
 
-    def forward(self, *layers: Tensor) -> Tensor:
-        *earlier, last = (layer.float().flatten(2) for layer in layers)
-        statistics = []
-        for responses in earlier:
-            means = responses.mean(2, keepdim=True)
-            deviations = ((responses - means).square().mean(2) + self.spec.options["least_variance"]).sqrt()
-            statistics.append(unit(torch.cat([means[:, :, 0], deviations], 1)))
-        return unit(torch.cat([*statistics, unit(last.mean(2))], 1))
+    def forward(self, layer: Tensor) -> Tensor:
+        return layer_statistics(layer, backend=self.backend, **self.spec.options)
 
 
 class Positions(Signal):
-    """What sets each place apart from the rest of the image, in some layers: [n, channels, grid, grid]."""
+    """What sets each place apart from the rest of the image, in some layers: [n, channels, grid, grid].
+
+    Without a `grid`, the places are the first layer's own.
+    """
 
     costly = True
     compact = True
 
     def forward(self, *layers: Tensor) -> Tensor:
-        grid = self.spec.options["grid"]
-        maps = []
-        for layer in layers:
-            tokens = _tokens(layer)
-            departures = (tokens - tokens.mean(1, keepdim=True)).mT.reshape(layer.shape)
-            if departures.shape[2:] != (grid, grid):
-                departures = F.adaptive_avg_pool2d(departures, grid)
-            maps.append(unit(departures.flatten(1)))
-        return torch.cat(maps, 1).unflatten(1, (-1, grid, grid))
+        grid = self.spec.options["grid"] or layers[0].shape[-1]
+        maps = [_pooled(layer_positions(layer, backend=self.backend), grid) for layer in layers]
+        return torch.cat(maps, 1) if len(maps) > 1 else maps[0]
+
+
+def _pooled(maps: Tensor, grid: int) -> Tensor:
+    """Unit maps as unit maps on another grid."""
+    side = maps.shape[-1]
+    if side == grid:
+        return maps
+    averaging = F.adaptive_avg_pool1d(torch.eye(side, device=maps.device), grid).T
+    return unit(resampled(maps, averaging, averaging).flatten(1)).view(len(maps), -1, grid, grid)
 
 
 class Bands(nn.Module):
