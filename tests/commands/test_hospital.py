@@ -25,7 +25,7 @@ def test_from_dicom_and_a_spreadsheet_to_the_report(vpntk, tmp_path):
     out = tmp_path / "run"
     words = ["run", tmp_path / "export", "--out", out, "--labels", tmp_path / "export/cases.xlsx", "--grey"]
     words += ["--file-column", "Accession", "--label-column", "Diagnosis", "--split-column", "Set", "--range", "0,4095"]
-    words += ["--classes", "normal,pneumonia", "--epsilon", 1000, "--preset", "painter", "--extractor", "none"]
+    words += ["--classes", "normal,pneumonia", "--epsilon", 1000, "--preset", "two-rounds", "--extractor", "none"]
     words += ["--size", 8, "--steps", 2, "--count", 20, "--fidelity", 0]
     assert "--unit person" in vpntk(*words, status=2)
     assert Path(vpntk(*words, "--unit", "person")["report"]).is_file()

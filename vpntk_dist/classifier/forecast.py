@@ -9,7 +9,6 @@ and Nadakuditi).
 import heapq
 import math
 import random
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -52,6 +51,8 @@ class Census:
     units: list[float]
     images: list[int]
     sample: list[list[bytes]]
+    #: How those are made square.
+    fit: str
 
 
 def take_census(reader: Reader, unit: str) -> Census:
@@ -69,7 +70,7 @@ def take_census(reader: Reader, unit: str) -> Census:
             images[sample.label] += 1
             heap = heaps[sample.label]
             (heapq.heappush if len(heap) < most else heapq.heappushpop)(heap, (chance.random(), sample.data))
-    return Census(units, images, [[data for _, data in heap] for heap in heaps])
+    return Census(units, images, [[data for _, data in heap] for heap in heaps], shards.manifest.fit)
 
 
 class Forecaster:
@@ -81,8 +82,6 @@ class Forecaster:
         if self.recipe.extractor:
             self.feature_map.extractor = reader.feature_map.extractor
         self.signals, self.labels = self._read(reader.batch_size)
-        #: Of all the classifier's rounds, once its signals are at hand.
-        self.seconds_per_image = 0.0
 
     def by_class(self, guarantee: Guarantee) -> list[Json]:
         return _outlooks("recall", self._recall, self.census, guarantee)
@@ -96,7 +95,7 @@ class Forecaster:
         batches = []
         readable = []
         for start in range(0, len(stored), batch_size):
-            images, flags = decode_images(stored[start : start + batch_size], self.recipe.size, device)
+            images, flags = decode_images(stored[start : start + batch_size], self.recipe.size, device, self.census.fit)
             batches.append(self.feature_map.signals(images, names))
             readable += flags
         kept = torch.tensor(readable).nonzero()[:, 0]
@@ -115,14 +114,12 @@ class Forecaster:
             held = is_held.nonzero()[:, 0]
             used = (~is_held).nonzero()[:, 0]
             labels = self.labels[used]
-            start = time.perf_counter()
             stands_for = (units / labels.bincount(minlength=classes))[labels]
             signals = {name: rows[used.to(device)] for name, rows in self.signals.items()}
             blank = Release(self.recipe, guarantee, self.classes, {})
             release = try_classifier(
                 self.feature_map, blank, signals, labels.to(device), stands_for.to(device), seed * FOLDS + fold
             )
-            self.seconds_per_image = (time.perf_counter() - start) / max(len(used), SLOW_SAMPLE)
             classifier = Classifier.from_release(release).to(device)
             votes = classifier.logits(*(rows[held.to(device)] for rows in self.signals.values())).argmax(1).cpu()
             right += self.labels[held][votes == self.labels[held]].bincount(minlength=classes)
@@ -137,7 +134,7 @@ def has_labels(classes: Sequence[str]) -> bool:
 
 
 def variety_by_class(census: Census, guarantee: Guarantee, channels: int) -> list[Json]:
-    spectra = [_spectrum(sample, channels) for sample in census.sample]
+    spectra = [_spectrum(sample, channels, census.fit) for sample in census.sample]
 
     def kept(level: Guarantee, _: int) -> Tensor:
         shares = []
@@ -150,9 +147,9 @@ def variety_by_class(census: Census, guarantee: Guarantee, channels: int) -> lis
     return _outlooks("variety", kept, census, guarantee)
 
 
-def _spectrum(sample: Sequence[bytes], channels: int) -> Tensor:
+def _spectrum(sample: Sequence[bytes], channels: int, fit: str) -> Tensor:
     """Each principal direction's share of the variance. NaN if there are too few images, or all are alike."""
-    images, readable = decode_images(sample, VARIETY_SIDE, torch.device("cpu"))
+    images, readable = decode_images(sample, VARIETY_SIDE, torch.device("cpu"), fit)
     rows = (images.mean(1) if channels == 1 else images)[torch.tensor(readable, dtype=torch.bool)].flatten(1).double()
     if len(rows) < FOLDS:
         return torch.full((rows.shape[1],), torch.nan, dtype=torch.float64)
@@ -218,6 +215,7 @@ def _rounded(recall: float) -> float | None:
 def classifier_only(recipe: Recipe) -> Recipe:
     """The recipe without the views that its classifier does not read. The others keep their shares."""
     read = {COUNT, *(view for part in design_of(recipe).parts for view in (*part.means, part.outer))}
+    read |= {view.centre for view in recipe.views if view.name in read}
     return replace(recipe, views=tuple(view for view in recipe.views if view.name in read or view.signal == ROWS))
 
 

@@ -32,10 +32,13 @@ _LATER = {
     "release": ("classifier", "model", "synthetic", "scores", "counts"),
     "model": ("synthetic", "scores", "counts"),
     "synthetic": ("scores", "counts"),
+    "classifier": (),
     "scores": (),
     "counts": (),
 }
 _DESCRIPTIONS = {"release": ("release.json", "release"), "model": ("model.json", "model")}
+#: What earlier versions recorded for an option that was left out.
+_FORMER_DEFAULTS = [("fit", "crop")]
 _ELSEWHERE = "A run into another --out makes a second release, and its ε adds to the first."
 
 
@@ -43,6 +46,8 @@ _ELSEWHERE = "A run into another --out makes a second release, and its ε adds t
 class RunFolder:
     out: Path
     ledger: Path | None = None
+    #: The outputs that were paid for and may not exist yet. Their options are settled, as if they did.
+    paid: tuple[str, ...] = ()
 
     @property
     def private(self) -> Path:
@@ -56,18 +61,21 @@ class RunFolder:
         return {"kind": "run", "format_version": self._read()["format_version"], "done": done}
 
     def made_with(self, made: str) -> Json:
-        """The options of an output that exists."""
-        return self._read()["stages"].get(PLACES[made], {}) if self.place(made).exists() else {}
+        """The options of an output that is settled."""
+        return self.tried_with(made) if self._is_settled(made) else {}
+
+    def tried_with(self, made: str) -> Json:
+        return self._read()["stages"].get(PLACES[made], {})
 
     def is_due(self, made: str, options: Json) -> bool:
-        """Whether an output is still to be made. If it exists, other options than its own are refused, not ignored."""
+        """Whether an output is still to be made. Once it is settled, other options are refused, not ignored."""
         records = self._read()["stages"]
         options = json.loads(json.dumps(options, default=str))
-        later = [str(self.place(name)) for name in _LATER[made] if self.place(name).exists()]
-        if self.place(made).exists():
+        later = [str(self.place(name)) for name in _LATER[made] if self._is_settled(name)]
+        if self._is_settled(made):
             fault = self._difference(made, records.get(PLACES[made], {}), options)
             if fault is None:
-                return False
+                return not self.place(made).exists()
             if made not in ("shards", "test") or later or self._has_spent(made):
                 raise UserError(f"{self.place(made)} {fault}. {_advice(made)}")
             logger.info("%s %s, and nothing was made from it yet. It is packed again.", self.place(made), fault)
@@ -83,13 +91,16 @@ class RunFolder:
 
     def _difference(self, made: str, before: Json, options: Json) -> str | None:
         """How an output differs from what is asked for: by the record, and by its own description."""
-        if made == "release":
+        if not self.place(made).exists():  # A paid job may have to go on with its ledger in another place.
+            before = before | {"ledger": options.get("ledger")}
+        elif made == "release":
             release = self._description("release")
             before = before | {name: release[name] for name in ("epsilon", "delta", "adjacency", "seed")}
         for name, value in options.items():
             if name == "state" or (name == "source" and "state" in before):
                 continue
-            if (was := before[name] if name in before else _default(name)) != value and not _same_path(was, value):
+            was = before[name] if name in before else _default(name)
+            if was != value and not _same_path(was, value) and not self._is_former_default(name, was, value):
                 shown = "the default" if was is None else repr(was)
                 return f"was made with another value of {name.replace('_', '-')} ({shown})"
         if made == "model":
@@ -101,6 +112,13 @@ class RunFolder:
         if before["state"] != options["state"] if "state" in before else self._is_older(made, options):
             return "was made before the images, their labels or their persons changed"
         return None
+
+    def _is_settled(self, made: str) -> bool:
+        return made in self.paid or self.place(made).exists()
+
+    def _is_former_default(self, name: str, was: object, value: object) -> bool:
+        """Shards that were paid for stay as they are. Any others are packed again, by today's defaults."""
+        return (name, was) in _FORMER_DEFAULTS and value == _default(name) and self._is_settled("release")
 
     def _is_older(self, made: str, options: Json) -> bool:
         """A record of format 1 has no digest of the source, so the times of change have to do."""
@@ -129,13 +147,13 @@ def _advice(made: str) -> str:
     if made in ("shards", "release"):
         return f"Repeat the first command on the first data. {_ELSEWHERE}"
     if made == "counts":
-        return "Repeat the first command, or remove it. Scores that are published again are charged again."
+        return "Repeat the first command. Scores that are removed and published again are charged again."
     return "Repeat the first command, or remove it and what was made from it: that costs no privacy."
 
 
 def _default(name: str) -> object:
     """What an option was before there was a record of it."""
-    return None if name in ("source", "test") else find_setting(name).default
+    return None if name in ("source", "test", "publish_scores") else find_setting(name).default
 
 
 def _same_path(was: object, value: object) -> bool:

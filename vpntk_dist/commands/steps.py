@@ -32,20 +32,21 @@ class Steps:
     def of(options: Mapping[str, Any]) -> "Steps":
         """`NAME` goes to each step that has it, and `STEP.NAME` to one.
 
-        A bare `batch_size` is `embed`'s alone, and a bare `extractor` is never the model that is fine-tuned.
+        A bare `batch_size` is `embed`'s alone. A bare `extractor` is the release's, and so is no fair judge; but `none`
+        spares the default judge its download too.
         """
         for key in options:
             find_setting(key)
         given = {"count": COUNT} | {key: value for key, value in options.items() if value is not None}
         if "epsilon" not in given and "embed.epsilon" not in given:
             raise UserError("Say what the release may cost with --epsilon. 1 to 10 is usual.")
-        is_finetuned = given.get("evaluate.classifier", given.get("classifier")) == "finetune"
+        names_a_judge = "evaluate.classifier" in given or "classifier" in given
         steps: dict[str, Any] = {}
         for step, kind in STEPS.items():
             values = dict(given)
             if step == "fit":
                 values.pop("batch_size", None)
-            if step == "evaluate" and (values.get("extractor") == NO_EXTRACTOR or is_finetuned):
+            if step == "evaluate" and (values.get("extractor") != NO_EXTRACTOR or names_a_judge):
                 values.pop("extractor", None)
             steps[step] = kind.among(
                 values | {key.removeprefix(f"{step}."): value for key, value in given.items() if "." in key}

@@ -3,8 +3,6 @@
 It is measured on real data, so all of it is private.
 """
 
-import base64
-import io
 import logging
 import random
 from collections.abc import Iterator
@@ -15,8 +13,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from jinja2 import Environment, PackageLoader, StrictUndefined
-from markupsafe import Markup
 from PIL import Image
 from torch import Tensor
 
@@ -33,6 +29,8 @@ from vpntk_dist.engine.releasing.reader import Reader
 from vpntk_dist.engine.releasing.rounds import exact_rounds
 from vpntk_dist.evaluation import membership
 from vpntk_dist.evaluation.image_sets import Rows, opened, pixel_batches
+from vpntk_dist.evaluation.metrics import wilson
+from vpntk_dist.evaluation.pages import data_url, render
 from vpntk_dist.release.release import Release
 from vpntk_shards import Reading, ShardSet, open_shards, overlap, shard_hashes
 
@@ -61,7 +59,7 @@ _ASSUMED = (
     "same images, as by pack --test-fraction. Otherwise an attack may tell them apart without any leak."
 )
 _INEXACT = (
-    "The members do not add up to the release, so the attack on the sums is weaker than it could be. Give exactly the "
+    "The members do not add up to the release, so an attack that finds nothing shows nothing. Give exactly the "
     "shards that were embedded, and the same --precision."
 )
 _SIBLINGS = "The unit is the image, and the others show other persons. An attack gains from a member's other images."
@@ -115,14 +113,14 @@ def gather_evidence(
         if made is not None:
             most = BRIEF_COMPARED if brief else MOST_COMPARED
             found["nearest"] = _compare(made, used, unused, fresh, released.recipe.size, most)
-    verdicts = [attack["within_bound"] for attack in found["attacks"].values()]
-    return found | {"passed": all(verdicts) if verdicts else None}
+    passed = all(attack["within_bound"] for attack in found["attacks"].values())
+    is_open = passed and (not found["attacks"] or _INEXACT in found["notes"])
+    return found | {"passed": None if is_open else passed}
 
 
-def evidence_html(found: Json, whole_page: bool = False) -> Markup:
+def evidence_html(found: Json, whole_page: bool = False) -> str:
     """A section for a private report, or a page of its own. It shows real images."""
-    pages = Environment(loader=PackageLoader("vpntk_dist.evaluation", ""), autoescape=True, undefined=StrictUndefined)
-    return Markup(pages.get_template("evidence.html").render(found=found, whole_page=whole_page))
+    return render("evidence.html", found=found, whole_page=whole_page)
 
 
 def _opened_if_any(
@@ -179,7 +177,7 @@ def _attack(
     unexplained = {name: site.sums[name] - exact[name] for name in exact}
     measured = _deviation(unexplained)
     scores = {"sums": membership.score_by_sums(reader.feature_map, unexplained, candidates)}
-    if has_classifier(release.recipe):
+    if has_classifier(release.recipe) and len(release.classes) > 1:
         classifier = Classifier.from_release(release, extractor).to(compute.device)
         scores["classifier"] = membership.score_by_classifier(classifier, candidates, reader.batch_size)
     members = sum(candidate.is_member for candidate in candidates)
@@ -206,6 +204,8 @@ class _Nearest(NamedTuple):
     #: For each image that was sought: the root mean square difference of the pixels, from 0 to 1, and the picture.
     distances: Tensor
     pictures: Tensor
+    #: That picture's place in its set.
+    places: Tensor
     #: How many images were searched.
     among: int
 
@@ -227,9 +227,23 @@ def _compare(
         to_others = _nearest(synthetic, _only(pixel_batches(unused, side), fresh))
         lead = (to_others.distances - distances[0]).sign()
         found["others"] = _summary(sought[1], pictures[1], distances[1])
-        found["nearer_to_a_member"] = float(lead.mean() + 1) / 2
+        found["nearer_to_a_member"] = share = float(lead.mean() + 1) / 2
+        owners = _units_at(used, nearest.places[: len(synthetic)]), _units_at(unused, to_others.places)
+        found["interval"] = wilson(share, _independent_trials(owners[0][lead >= 0], owners[1][lead < 0]))
         found["by_chance"] = nearest.among / (nearest.among + to_others.among)
     return found
+
+
+def _units_at(shards: ShardSet, places: Tensor) -> Tensor:
+    """What a split keeps together: persons if they are known, and else images."""
+    persons = shard_hashes(shards).persons
+    return places if persons is None else torch.from_numpy(persons.astype(np.int64))[places]
+
+
+def _independent_trials(*sides: Tensor) -> float:
+    """Synthetic images with the same nearest unit are one toss of the split's coin. This is Kish's effective count."""
+    followers = torch.cat([units.unique(return_counts=True)[1] for units in sides])
+    return float(followers.sum() ** 2 / followers.square().sum())
 
 
 def _only(batches: Iterator[Rows], wanted: np.ndarray) -> Iterator[Rows]:
@@ -254,6 +268,7 @@ def _nearest(sought: Tensor, batches: Iterator[Rows]) -> _Nearest:
     lengths = queries.square().sum(1)
     least = torch.full((len(sought),), torch.inf)
     pictures = torch.zeros_like(sought)
+    places = torch.zeros(len(sought), dtype=torch.long)
     among = 0
     for rows in (rows for rows in batches if len(rows.labels)):
         real = rows.values.flatten(1).to(device) / 255 - 0.5
@@ -262,10 +277,11 @@ def _nearest(sought: Tensor, batches: Iterator[Rows]) -> _Nearest:
         nearer = squares < least
         least[nearer] = squares[nearer]
         pictures[nearer] = rows.values[which.cpu()[nearer]]
+        places[nearer] = rows.places[which.cpu()[nearer]]
         among += len(real)
     # Again without the product's rounding, so that a copy lies at exactly 0.
     distances = torch.stack([(ours.float() - theirs).norm() for ours, theirs in zip(sought, pictures, strict=True)])
-    return _Nearest(distances / (255 * queries.shape[1] ** 0.5), pictures, among)
+    return _Nearest(distances / (255 * queries.shape[1] ** 0.5), pictures, places, among)
 
 
 def _summary(images: Tensor, nearest: Tensor, distances: Tensor) -> Json:
@@ -279,7 +295,4 @@ def _summary(images: Tensor, nearest: Tensor, distances: Tensor) -> Json:
 
 
 def _side_by_side(left: Tensor, right: Tensor) -> str:
-    """A PNG, as a data URL."""
-    buffer = io.BytesIO()
-    Image.fromarray(torch.cat([left, right], 1).numpy()).save(buffer, "png")
-    return f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+    return data_url(Image.fromarray(torch.cat([left, right], 1).numpy()).save)

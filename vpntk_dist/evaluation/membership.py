@@ -55,6 +55,8 @@ class Candidate:
     labels: list[int]
     weight: float
     is_member: bool
+    #: How its shards make an image square.
+    fit: str
 
 
 def draw_candidates(
@@ -68,6 +70,7 @@ def draw_candidates(
     units = np.setdiff1d(owners[hashes.readable], owners[hashes.readable & ~eligible])
     chosen = np.isin(owners, np.random.default_rng(0).permutation(units)[:count]) & hashes.readable
     labels = [classes.index(name) for name in shards.manifest.classes]
+    fit = shards.manifest.fit
     found: dict[int, Candidate] = {}
     for block, start in enumerate(accumulate((block.count for block in shards.blocks[:-1]), initial=0)):
         rows = np.flatnonzero(chosen[start : start + shards.blocks[block].count])
@@ -75,7 +78,7 @@ def draw_candidates(
         for row in rows:
             sample = samples[row]
             weight = 1 / sample.person_images if unit == "person" else 1.0
-            candidate = found.setdefault(int(owners[start + row]), Candidate([], [], weight, is_member))
+            candidate = found.setdefault(int(owners[start + row]), Candidate([], [], weight, is_member, fit))
             candidate.images.append(sample.data)
             candidate.labels.append(labels[sample.label])
     return list(found.values())
@@ -195,10 +198,12 @@ def _batches(
     candidates: Sequence[Candidate], size: int, batch_size: int, device: torch.device
 ) -> Iterator[tuple[Sequence[Candidate], Tensor, Tensor]]:
     """Whole candidates, with about `batch_size` images between them, and those images' pixels and labels."""
+    fit = max(candidates, key=lambda candidate: candidate.is_member).fit  # The others are read as the members were.
     step = max(1, batch_size * len(candidates) // sum(len(candidate.images) for candidate in candidates))
     for start in range(0, len(candidates), step):
         batch = candidates[start : start + step]
-        images, _ = decode_images([image for candidate in batch for image in candidate.images], size, device)
+        stored = [image for candidate in batch for image in candidate.images]
+        images, _ = decode_images(stored, size, device, fit)
         yield batch, images, torch.tensor([label for candidate in batch for label in candidate.labels], device=device)
 
 

@@ -1,8 +1,10 @@
 """How well predictions match labels, with intervals."""
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from statistics import NormalDist, fmean
+from typing import Any
 
 import torch
 from sklearn.metrics import roc_auc_score
@@ -16,9 +18,22 @@ _SHARE_STEPS = 1000
 
 
 def score(scores: Tensor, labels: Tensor, classes: Sequence[str]) -> Json:
-    """Every measure of class probabilities [n, classes], each with its interval."""
-    measures = classification(scores, labels, classes)
-    return measures | {"intervals": intervals(scores, labels, classes), "test_images": len(labels)}
+    """Every measure of class probabilities [n, classes], each with its interval.
+
+    `confusion` has a row [true class, label given, images] for each pair that occurs.
+    """
+    pairs = Counter(zip(labels.tolist(), scores.argmax(1).tolist(), strict=True))
+    confusion = [[classes[truth], classes[given], count] for (truth, given), count in sorted(pairs.items())]
+    more = {"intervals": intervals(scores, labels, classes), "test_images": len(labels), "confusion": confusion}
+    return classification(scores, labels, classes) | more
+
+
+def of_labels(confusion: Sequence[Sequence[Any]], labels: Mapping[str, str]) -> Json:
+    """`score`, where each class counts as its label. Rows of `confusion` hold no probabilities, so there is no AUROC."""
+    names = list(dict.fromkeys(labels.values()))
+    pairs = torch.tensor([[names.index(labels[truth]), names.index(labels[given])] for truth, given, _ in confusion])
+    truths, given = pairs.repeat_interleave(torch.tensor([count for _, _, count in confusion]), 0).T
+    return score(torch.eye(len(names))[given], truths, names) | {"auroc": None}
 
 
 def classification(scores: Tensor, labels: Tensor, classes: Sequence[str]) -> Json:

@@ -27,16 +27,21 @@ def find_overlap(train: ShardSet, test: ShardSet) -> Overlap:
     masks = {"content": found.by_content, "person": found.by_person, "images": found.either}
     counts = {name: None if mask is None else int(mask.sum()) for name, mask in masks.items()}
     if counts["images"]:
-        logger.warning(
-            "Private: %d of %d test images repeat a training image or show one of its persons, so they say little "
-            "about new images. The scores without them are under `overlap`.",
+        logger.info(
+            "Private: %d of %d test images repeat a training image or show one of its persons. The scores leave them "
+            "out, unless no other is left.",
             counts["images"],
             test.manifest.count,
         )
-    return Overlap(torch.from_numpy(found.either), counts, _copies(train))
+    return Overlap(torch.from_numpy(found.either), counts, copies_in(train))
 
 
-def _copies(train: ShardSet) -> Json:
+def apart(scores: Json) -> Json:
+    """A judge's scores without the test images that overlap. Stored ones may have those with them on top."""
+    return scores | ((scores.get("overlap") or {}).get("without") or {})
+
+
+def copies_in(train: ShardSet) -> Json:
     hashes = shard_hashes(train)
     sizes = train.person_images()
     _, pictures = np.unique(hashes.content[hashes.readable], return_inverse=True)

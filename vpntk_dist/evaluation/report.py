@@ -1,21 +1,25 @@
 """One self-contained HTML page about a run."""
 
-import base64
-import io
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from statistics import NormalDist
+from typing import Any
 
 import numpy as np
-from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
 from vpntk_dist.common.storage import Json, read_json, write_bytes
 from vpntk_dist.engine.drawing import features_file
 from vpntk_dist.engine.drawing.set_formats import FOLDERS, PREVIEW_CLASSES, sheet
 from vpntk_dist.engine.fitting.model import read_description
-from vpntk_dist.evaluation.evidence import evidence_html
-from vpntk_dist.privacy.calibration import SENSITIVITY, WEAK_EPSILON, epsilon_for
-from vpntk_shards import decode_square, folder_name, open_shards
+from vpntk_dist.evaluation.metrics import of_labels
+from vpntk_dist.evaluation.overlap import apart
+from vpntk_dist.evaluation.pages import data_url, render
+from vpntk_dist.evaluation.verdicts import PRIVACY_RULES, WORTH_RULES, Verdict
+from vpntk_dist.privacy.calibration import WEAK_EPSILON
+from vpntk_dist.privacy.statement import stated_ceiling, stated_guarantee
+from vpntk_shards import class_columns, decode_square, folder_name, open_shards
 
 _ROWS = 2
 #: Images up to this side are shown without loss, and twice as many to a row.
@@ -25,6 +29,8 @@ _JPEG_QUALITY = 92
 #: The loss's plot, in inches and in dots to the inch.
 _PLOT_SIZE = (8, 2.6)
 _PLOT_DPI = 160
+#: With more classes, a row of the confusion matrix lists this many of its commonest labels.
+_MATRIX_COLUMNS = 12
 #: The headings of what is scored.
 SCORED = {
     "synthetic": "trained on synthetic data",
@@ -37,34 +43,45 @@ TEST_COUNTS_KIND = "test counts"
 
 
 def write_report(
-    path: Path, model: Path, synthetic: Path, scores: Json | None = None, counts: Json | None = None
+    path: Path,
+    model: Path,
+    synthetic: Path,
+    counts: Json | None = None,
+    scores: Json | None = None,
+    verdict: Verdict | None = None,
 ) -> None:
-    """Without `scores`, the page is made from public files alone. With `synthetic` and `real` ones, it is private.
+    """With `scores` and their `verdict`, the page is private. Without them, it is made from public files alone.
 
     `counts` are published scores, as `read_test_counts` gives them.
     """
     description = read_description(model)
     release = description["release"]
+    classes = release["classes"]
     is_images = not (synthetic / features_file.DESCRIPTION).exists()
-    columns = [(title, scores[key]) for key, title in SCORED.items() if scores and key in scores]
-    parts = [one for one in (scores or {}).values() if isinstance(one, dict)]
-    pages = Environment(loader=PackageLoader("vpntk_dist.evaluation", ""), autoescape=True, undefined=StrictUndefined)
-    page = pages.get_template("report.html").render(
+    judged = {name: apart(one) for name, one in (scores or {}).items() if isinstance(one, dict) and len(classes) > 1}
+    columns = [(title, judged[name]) for name, title in SCORED.items() if name in judged]
+    confusions = {title: one["confusion"] for title, one in columns if "confusion" in one}
+    further = [judged.get("synthetic", {}).get("from_scratch"), judged.get("linear"), judged.get("finetune")]
+    page = render(
+        "report.html",
         release=release,
         model=description,
         is_images=is_images,
-        sheets=_sheets(synthetic, release["classes"][:PREVIEW_CLASSES], release["size"]) if is_images else {},
-        curve=_curve(description["losses"]),
+        sheets=_sheets(synthetic, classes[:PREVIEW_CLASSES], release["size"]) if is_images else {},
+        curve=description["losses"] and _curve(description["losses"]),
         counts=counts,
         published=[(SCORED[name], one) for name, one in counts["scores"].items()] if counts else [],
+        weak=release["epsilon"] > WEAK_EPSILON,
+        ceiling=stated_ceiling(release.get("record", {})),
+        verdict=verdict,
+        parts={"Who is protected, and how well": PRIVACY_RULES, "What it is worth": WORTH_RULES},
+        best_guess=NormalDist().cdf(0.5 / stated_guarantee(release, model).sigma),
         scores=scores,
         columns=columns,
-        columns_without_overlap=[(title, (one.get("overlap") or {}).get("without") or {}) for title, one in columns],
-        pretrained=[one for one in parts if "as_many_real" in one],
-        evidence=evidence_html(scores["evidence"]) if scores and "evidence" in scores else "",
-        overlap=_about_training(scores, "overlap"),
-        copies=_worst_case(_about_training(scores, "copies"), release),
-        weak=release["epsilon"] > WEAK_EPSILON,
+        by_column=_by_column(confusions, classes) if confusions else {},
+        matrices={title: _matrix(rows, classes) for title, rows in confusions.items() if title != SCORED["real"]},
+        most_columns=_MATRIX_COLUMNS,
+        further=[apart(one) for one in further if one],
     )
     write_bytes(path, page.encode())
 
@@ -73,19 +90,24 @@ def read_test_counts(path: Path) -> Json:
     return read_json(path, TEST_COUNTS_KIND, ["scores", "judge", "epsilon", "delta", "unit"])
 
 
-def _about_training(scores: Json | None, key: str) -> Json | None:
-    return scores["synthetic"].get(key) if scores else None
+def _matrix(confusion: list[list[Any]], classes: Sequence[str]) -> dict[str, Counter[str]]:
+    rows: dict[str, Counter[str]] = {name: Counter() for name in classes}
+    for truth, given, count in confusion:
+        rows[truth][given] = count
+    return rows
 
 
-def _worst_case(copies: Json | None, release: Json) -> Json | None:
-    """With the ε of the picture whose copies weigh most. Together they move the sums as far as that many units."""
-    if copies is None:
-        return None
-    units = copies["person_weight" if release["unit"] == "person" else "most"]
-    sigma = release["noise_std"] / SENSITIVITY[release["adjacency"]]
-    return copies | {
-        "epsilon": epsilon_for(sigma / units, release["delta"]) if units > 1 + 1e-9 else release["epsilon"]
-    }
+def _by_column(confusions: Json, classes: Sequence[str]) -> Json:
+    """By column of `--by`, value and judge: how often the label is right, or without labels the value itself."""
+    columns = {name: dict(zip(classes, values, strict=True)) for name, values in class_columns(classes).items()}
+    labels = columns.pop("label", None)
+    tables: Json = {name: {} for name in columns}
+    for name, values in columns.items():
+        for value in dict.fromkeys(values.values()):
+            for title, confusion in confusions.items():
+                if rows := [row for row in confusion if values[row[0]] == value]:
+                    tables[name].setdefault(value, {})[title] = of_labels(rows, labels or values)
+    return tables
 
 
 def _sheets(synthetic: Path, classes: Sequence[str], size: int) -> dict[str, str]:
@@ -100,11 +122,9 @@ def _sheets(synthetic: Path, classes: Sequence[str], size: int) -> dict[str, str
                 break
 
     def picture(images: list[np.ndarray]) -> str:
-        buffer = io.BytesIO()
         format = "png" if size <= _SMALL else "jpeg"
         rows = [images[start : start + columns] for start in range(0, len(images), columns)]
-        sheet(rows, size).save(buffer, format, quality=_JPEG_QUALITY)
-        return _data_url(buffer, format)
+        return data_url(sheet(rows, size).save, format, quality=_JPEG_QUALITY)
 
     return {name: picture(images) for name, images in zip(classes, shown, strict=True) if images}
 
@@ -125,10 +145,4 @@ def _curve(losses: list[float]) -> str:
     axes.plot(range(1, len(losses) + 1), losses, color="#1f5fa8", linewidth=1.2)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", color="#e6e6e6")
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=_PLOT_DPI, metadata={"Software": None})
-    return _data_url(buffer, "png")
-
-
-def _data_url(picture: io.BytesIO, format: str) -> str:
-    return f"data:image/{format};base64,{base64.b64encode(picture.getvalue()).decode()}"
+    return data_url(figure.savefig, dpi=_PLOT_DPI, metadata={"Software": None})

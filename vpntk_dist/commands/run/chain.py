@@ -2,8 +2,10 @@
 
 import logging
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -16,13 +18,15 @@ from vpntk_dist.commands.run.inputs import Inputs, absolute, is_packed
 from vpntk_dist.commands.run.rehearsal import check_steps, makes_images, rehearse_steps
 from vpntk_dist.commands.sample import sample
 from vpntk_dist.commands.steps import Steps
+from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.storage import Json, write_json
 from vpntk_dist.engine.releasing.presets import load_preset
 from vpntk_dist.evaluation.judges import class_indices
 from vpntk_dist.privacy.custody import checked_guarantee
 from vpntk_dist.privacy.ledger_search import find_ledger
-from vpntk_shards import open_shards, source_state
+from vpntk_dist.privacy.unfinished import paid_jobs
+from vpntk_shards import has_readable_image, open_shards, source_state
 
 logger = logging.getLogger("vpntk")
 #: What the steps make.
@@ -71,47 +75,66 @@ class Chain:
         self.inputs.check(self.steps)
         check_steps(self.steps)
 
-    def pack(self) -> tuple[str | Path, str | Path | None]:
-        """The training shards, and the test shards if there are any. This spends nothing."""
+    def pack(self, apart: bool = False) -> tuple[str | Path, str | Path | None]:
+        """The training shards, and any test shards, which lack their pictures if `apart`. This spends nothing."""
         ranks = self.ranks
         inputs = self.inputs
         options = self.steps.pack
         real: str | Path | None = None if options.test_fraction is None else self.place(TEST)
         shards = self._packed(inputs.source, SHARDS, options, test_out=real)
         if real is None and (found := ranks.main(lambda: inputs.find_test(shards, options))):
-            real = self._packed(found[0], TEST, found[1])
+            real = self._packed(found[0], TEST, found[1], without=shards if apart else None)
         if real is not None:
-            ranks.main(lambda: class_indices(open_shards(shards).manifest.classes, open_shards(real)))
+            ranks.main(lambda: _check_test(shards, real))
         return shards, real
 
+    def is_paid(self, shards: str | Path) -> bool:
+        return self.place(RELEASE).exists() or bool(paid_jobs(open_shards(shards), self.steps.embed.ledger))
+
     def rehearse(self, shards: str | Path, real: str | Path | None) -> None:
-        """Find all other mistakes that can be known before the charge, by fitting and sampling a made-up release."""
+        with self.rehearsed(shards, real):
+            pass
+
+    @contextmanager
+    def rehearsed(self, shards: str | Path, real: str | Path | None) -> Iterator[Path | None]:
+        """Find all other mistakes that can be known before the charge, by fitting and sampling a made-up release.
+
+        Yields the folder of that release, its model and its samples. None if the real one is paid for already.
+        """
         ranks = self.ranks
         steps = self.steps
-        ranks.main(lambda: checked_guarantee(open_shards(shards), steps.embed))
         if not ranks.main(self.place(MODEL).exists):
             packings = [{"shards": str(place)} for place in (shards, real) if place is not None]
             ranks.main(lambda: check_generator(steps.fit, packings, [*self.inputs.private(), self.folder.private]))
-        if not ranks.main(self.place(RELEASE).exists):
-            scratch = (
-                tempfile.TemporaryDirectory(prefix=".rehearsal-", dir=self.folder.private) if ranks.is_main else None
-            )
-            try:
-                rehearse_steps(
-                    shards, steps, Path(ranks.main(lambda: scratch and scratch.name) or ""), real is not None, ranks
-                )
-            finally:
-                if scratch:
-                    scratch.cleanup()
+        if ranks.main(lambda: self.is_paid(shards)):
+            yield None
+            return
+        ranks.main(lambda: checked_guarantee(open_shards(shards), steps.embed))
+        with ExitStack() as stack:
+            folder = partial(tempfile.TemporaryDirectory, prefix=".rehearsal-", dir=self.folder.private)
+            scratch = Path(ranks.main(lambda: stack.enter_context(folder())))
+            rehearse_steps(shards, steps, scratch, real is not None, ranks)
+            yield scratch
 
-    def synthesise(self, shards: str | Path) -> None:
-        steps = self.steps
-        release, model, synthetic = map(self.place, (RELEASE, MODEL, SYNTHETIC))
+    def release(self, shards: str | Path) -> None:
         made_from = {"source": absolute(self.inputs.source)} if is_packed(self.inputs.source) else {}
         made_from[STATE] = self.ranks.main(lambda: source_state(shards))
-        self.step(RELEASE, made_from | steps.embed.decisive(), lambda: self._embed(shards, release))
-        self.step(MODEL, steps.fit.decisive(), lambda: fit(release, model, **steps.fit.keywords()))
-        self.step(SYNTHETIC, steps.sample.decisive(), lambda: sample(model, synthetic, **steps.sample.keywords()))
+        self.step(RELEASE, made_from | self.steps.embed.decisive(), lambda: self._embed(shards, self.place(RELEASE)))
+
+    def fit(self) -> None:
+        options = self.steps.fit
+        self.step(MODEL, options.decisive(), lambda: fit(self.place(RELEASE), self.place(MODEL), **options.keywords()))
+
+    def sample(self, **changed: Any) -> None:
+        """`changed` options follow from the others, and are not recorded."""
+        keywords = self.steps.sample.keywords() | changed
+        drawing = partial(sample, self.place(MODEL), self.place(SYNTHETIC), **keywords)
+        self.step(SYNTHETIC, self.steps.sample.decisive(), drawing)
+
+    def synthesise(self, shards: str | Path) -> None:
+        self.release(shards)
+        self.fit()
+        self.sample()
 
     def score(self, shards: str | Path, real: str | Path) -> Json:
         return evaluate(self.place(SYNTHETIC), test=real, train=shards, **self.steps.evaluate.keywords())
@@ -146,6 +169,12 @@ class Chain:
         size = self.steps.embed.size or load_preset(self.steps.embed.preset).size
         self.step(made, named, lambda: _pack(self.ranks, images, place, **options.keywords(), size=size, **more))
         return place
+
+
+def _check_test(shards: str | Path, real: str | Path) -> None:
+    class_indices(open_shards(shards).manifest.classes, open_shards(real))
+    if not has_readable_image(open_shards(real)):
+        raise UserError(f"No test image in {real} can be read. Give other ones, or a larger --test-fraction.")
 
 
 def _pack(ranks: Ranks, source: str | Path, out: Path, **options: Any) -> None:

@@ -1,6 +1,5 @@
 """The images that a chain of steps is given: those to learn from, and those to test on."""
 
-import logging
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,8 +7,6 @@ from vpntk_dist.commands.pack_settings import PackOptions
 from vpntk_dist.commands.steps import Steps
 from vpntk_dist.common.errors import UserError
 from vpntk_shards import declares_classes, is_celeba, open_shards, options_for_test, source_state
-
-logger = logging.getLogger("vpntk")
 
 
 @dataclass(frozen=True)
@@ -66,13 +63,9 @@ class Inputs:
         if is_packed(images):
             return None if test is None else (test, PackOptions())
         manifest = open_shards(shards).manifest
-        given = packing.keywords() | manifest.reading.as_json()
+        given = packing.keywords() | vars(manifest.reading)
         found = options_for_test(source, test, self.test_labels, given, manifest.classes)
-        if found is None:
-            return None
-        if absolute(images) == absolute(source) and found["split"] is None and self.test_labels is None:
-            logger.warning("--test is the training set, so the scores will be too high. See --test-fraction.")
-        return images, PackOptions(**found)
+        return None if found is None else (images, PackOptions(**found))
 
 
 def is_packed(source: str | Path) -> bool:

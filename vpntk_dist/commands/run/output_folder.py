@@ -6,7 +6,7 @@ from pathlib import Path
 
 from vpntk_dist.common.locks import holding
 from vpntk_dist.common.ranks import Ranks
-from vpntk_dist.common.storage import Json, read_json, require_new, write_json
+from vpntk_dist.common.storage import Json, read_json, require_empty, write_json
 
 
 @contextmanager
@@ -18,7 +18,7 @@ def claimed(out: Path, record: str, kind: str, empty: Json, ranks: Ranks) -> Ite
 
     def begin() -> None:
         if not ((private / record).exists() or lock.exists()):
-            require_new(out)
+            require_empty(out)
         out.mkdir(parents=True, exist_ok=True)
         private.mkdir(0o700, exist_ok=True)
 
@@ -33,7 +33,7 @@ def claimed(out: Path, record: str, kind: str, empty: Json, ranks: Ranks) -> Ite
             ranks.main(start_record)
             yield
         except BaseException:
-            if ranks.is_main and set(out.rglob("*")) <= {private, lock, private / record}:
+            if ranks.is_main and not (out / "public").exists() and set(private.iterdir()) <= {lock, private / record}:
                 with suppress(OSError):
                     for file in private.iterdir():
                         file.unlink()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from vpntk_dist.commands.evaluate_settings import EvaluateOptions
+from vpntk_dist.commands.evaluate import check_judge
 from vpntk_dist.commands.fit import check_fit, fit
 from vpntk_dist.commands.recipes import recipe_for
 from vpntk_dist.commands.sample import check_sample, least_effort, sample
@@ -15,24 +15,17 @@ from vpntk_dist.commands.steps import Steps
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.monitor import quiet
 from vpntk_dist.common.ranks import Ranks
-from vpntk_dist.common.storage import require_writable
+from vpntk_dist.common.storage import Json, require_writable
 from vpntk_dist.engine.compute import Compute
 from vpntk_dist.engine.drawing.set_formats import require_room
-from vpntk_dist.engine.extractors import load_extractor
 from vpntk_dist.engine.feature_map import FeatureMap
 from vpntk_dist.engine.prompts import load_prompt
 from vpntk_dist.engine.releasing.rounds import rehearse
-from vpntk_dist.engine.weights import find_weights
-from vpntk_dist.evaluation import fidelity
-from vpntk_dist.evaluation.finetune import Pretrained
-from vpntk_dist.evaluation.judges import PROBE_SIDE, pretrained_weights
 from vpntk_dist.generators import load_generator
-from vpntk_dist.release.recipe import NO_EXTRACTOR
 from vpntk_shards import open_shards
 
 logger = logging.getLogger("vpntk")
-_SAMPLES = 16
-_CPU = torch.device("cpu")
+SAMPLES = 16
 
 
 def prompt_of(steps: Steps) -> str:
@@ -72,9 +65,8 @@ def rehearse_steps(shards: str | Path, steps: Steps, scratch: Path, scored: bool
     with quiet():
         ranks.main(made_up)
         prompt, usual = check_fit(steps.fit, steps.embed.preset)
-        brief = replace(steps.fit, steps=min(1, usual.steps), bank=2, cache=None, tensorboard=None)
-        fit(scratch / "release", scratch / "model", **brief.keywords())
-        few = replace(steps.sample, count=_SAMPLES, effort=least_effort(prompt), tensorboard=None)
+        fit(scratch / "release", scratch / "model", **brief_fit(steps, min(1, usual.steps)))
+        few = replace(steps.sample, count=SAMPLES, effort=least_effort(prompt), tensorboard=None)
         sample(scratch / "model", scratch / "synthetic", **few.keywords())
     for folder in {steps.fit.tensorboard, steps.sample.tensorboard} - {None}:
         ranks.main(partial(require_writable, Path(str(folder))))
@@ -83,15 +75,9 @@ def rehearse_steps(shards: str | Path, steps: Steps, scratch: Path, scored: bool
         ranks.main(lambda: _check_scoring(steps))
 
 
-def check_judge(options: EvaluateOptions) -> None:
-    """Load every model that was named for judging images."""
-    weights = pretrained_weights(options.classifier or "cnn", options.extractor)
-    if weights and options.classifier == "finetune":
-        Pretrained(weights, classes=2)
-    elif weights:
-        load_extractor(weights, PROBE_SIDE, _CPU, torch.float32)
-    if options.fidelity and options.fidelity_extractor not in (None, NO_EXTRACTOR):
-        load_extractor(find_weights(str(options.fidelity_extractor)), fidelity.SIDE, _CPU, torch.float32)
+def brief_fit(steps: Steps, count: int) -> Json:
+    """The keywords of a fit of so many steps, which leaves nothing behind."""
+    return replace(steps.fit, steps=count, bank=2, cache=None, tensorboard=None).keywords()
 
 
 def _check_scoring(steps: Steps) -> None:

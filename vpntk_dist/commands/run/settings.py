@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from vpntk_dist.commands import Command
-from vpntk_dist.commands.embed_settings import EmbedOptions
+from vpntk_dist.commands.embed_settings import EmbedOptions, ReleaseOptions
 from vpntk_dist.commands.evaluate_settings import FROM_PRETRAINED, EvaluateOptions, EvaluateResult
 from vpntk_dist.commands.fit_settings import FitOptions
 from vpntk_dist.commands.options import NEW_FOLDER
@@ -27,6 +27,8 @@ class RunSettings(PackOptions, EmbedOptions, FitOptions, SampleOptions, Evaluate
     source: str | Path = option("SOURCE", f"{SOURCE}; or shards", default=None, kw_only=False, form="argument")
     out: str | Path = option("DIR", "a new folder, or that of an earlier run", default=None, kw_only=False)
     epsilon: float = option("E", "the privacy cost of the one release", default=None)
+    dry_run: bool = option("", "pack, and forecast each class, the time, the disk and the budget", default=False)
+    preset: str = option("NAME", ReleaseOptions.settings()["preset"].option.text, default=None)
     test: str | Path | None = option(
         "SOURCE", "real test images (default: the source's test split, if it has one)", default=None
     )
@@ -50,13 +52,13 @@ class RunSettings(PackOptions, EmbedOptions, FitOptions, SampleOptions, Evaluate
     )
     also_judge: Sequence[str] | None = option(
         "NAME,…",
-        "further judges for the report (default: both, for images from a release that has an extractor)",
+        "further judges for the report (default: finetune, for images from a release that has an extractor)",
         default=None,
         choices=(*FROM_PRETRAINED, "none"),
     )
     judge_extractor: str | None = option(
         "NAME",
-        "the pretrained model of linear and finetune (default: ResNet-18, or ResNet-50 if the release saw that)",
+        "the pretrained model of linear and finetune (default: one that the release never saw)",
         default=None,
         may_be_path=True,
     )
@@ -116,8 +118,13 @@ def _is_file(name: str, path: str) -> bool:
 
 
 class RunResult(EvaluateResult):
-    """Without test images, there are no scores."""
+    """Private. Without test images there are no scores, and a dry run has the keys of `embed`'s in their place."""
 
+    #: `good`, `weak`, `failed` or `not measured`; and by topic, each line of the report's first page.
+    verdict: str | None
+    verdicts: dict[str, dict[str, str]] | None
+    #: What a terminal shows.
+    summary: list[str]
     public: str
     report: str
     real_accuracy: float | None
