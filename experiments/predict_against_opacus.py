@@ -16,8 +16,8 @@ import opacus  # noqa: F401  Its import is not timed.
 import torch
 
 from vpntk_dist import embed, predict
-from vpntk_dist.commands.compare.rows import read_features
 from vpntk_dist.commands.embed_settings import EmbedOptions
+from vpntk_dist.commands.grids.rival_rows import read_features
 from vpntk_dist.common.registry import RIVALS
 from vpntk_dist.methods.rivals.mechanism import Mechanism, PrivateRows, calibrate_spends
 from vpntk_dist.privacy.register import public_data

@@ -16,11 +16,12 @@ if TYPE_CHECKING:
     from vpntk_dist.commands.bench.bench import bench as bench
     from vpntk_dist.commands.checks.audit import audit as audit
     from vpntk_dist.commands.checks.doctor import doctor as doctor
-    from vpntk_dist.commands.compare.compare import compare as compare
     from vpntk_dist.commands.embed import embed as embed
     from vpntk_dist.commands.evaluate import evaluate as evaluate
     from vpntk_dist.commands.export import export as export
     from vpntk_dist.commands.fit import fit as fit
+    from vpntk_dist.commands.grids.compare import compare as compare
+    from vpntk_dist.commands.grids.sweep import sweep as sweep
     from vpntk_dist.commands.inspection import budget as budget
     from vpntk_dist.commands.inspection import inspect as inspect
     from vpntk_dist.commands.pack import index as index
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
     from vpntk_dist.commands.sample import sample as sample
     from vpntk_dist.commands.sites import merge as merge
     from vpntk_dist.commands.sites import plan as plan
-    from vpntk_dist.commands.sweeps.sweep import sweep as sweep
     from vpntk_shards import ShardError as ShardError
 else:
     __all__ = ["ShardError", "UserError", *COMMANDS.names()]

@@ -8,14 +8,14 @@ from PIL import Image
 
 from support import charges, make_shards, pictures
 from vpntk_dist import UserError, compare, inspect
-from vpntk_dist.commands.compare import entrants
-from vpntk_dist.commands.compare.folder import KIND, RECORD, MethodFolder
+from vpntk_dist.commands.grids import rival
+from vpntk_dist.commands.grids.compare_folder import KIND, RECORD, MethodFolder
 from vpntk_dist.common import locks
 from vpntk_dist.common.storage import write_json
 from vpntk_dist.methods.rivals import g_pate
 from vpntk_shards import open_shards
 
-QUICK = {"epsilon": 2, "size": 8, "steps": 4, "count": 30, "extractor": "none"}
+QUICK = {"epsilon": 2, "size": 8, "steps": 4, "count": 30, "extractor": "none", "budget": 10}
 
 
 @pytest.fixture(autouse=True)
@@ -33,7 +33,7 @@ def test_a_comparison_states_its_total_first_and_pays_for_each_method_once(run, 
     methods = ["images", "ndpdc", "datalens", "dp-sinkhorn"]
     with caplog.at_level(logging.INFO, "vpntk"):
         result = run(*methods)
-    assert caplog.text.index(f"spends ε = {result.epsilon_total:.4g}") < caplog.text.index("Running")
+    assert caplog.text.index(f"to {result.epsilon_total:.4g}") < caplog.text.index("Running")
     assert list(result.methods) == methods and len(charges(shards)) == 4
     assert 2.9 < result.epsilon_total == pytest.approx(inspect(shards / "ledger.json")["epsilon_spent"])
     assert all(row["seconds"] > 0 and row["peak_memory_mb"] > 100 for row in result.methods.values())
@@ -53,7 +53,7 @@ def test_a_comparison_states_its_total_first_and_pays_for_each_method_once(run, 
 
 
 def test_classifiers_and_feature_sets_are_scored_as_such(run, extractor):
-    rows = run("features", "dp-sgd", extractor=extractor, epsilon=50, size=16, steps=20).methods
+    rows = run("features", "dp-sgd", extractor=extractor, epsilon=50, budget=200, size=16, steps=20).methods
     assert (rows["features"]["classifier"], rows["dp-sgd"]["classifier"]) == ("linear", "itself")
     assert 0 <= rows["features"]["predict_accuracy"] <= 1 and "predict_accuracy" not in rows["dp-sgd"]
 
@@ -67,8 +67,8 @@ def test_an_interrupted_training_is_paid_first_and_not_again(run, shards, monkey
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(g_pate, "RIVAL", replace(g_pate.RIVAL, train=interrupted))
-        run("g-pate", budget=2)
-    assert run("g-pate", budget=2).epsilon_spent == pytest.approx(2)
+        run("g-pate", budget=None)
+    assert run("g-pate", budget=None).epsilon_spent == pytest.approx(2)
 
 
 def test_a_result_that_has_left_is_never_drawn_again_for_free(run, shards, tmp_path):
@@ -94,6 +94,8 @@ def test_a_result_that_has_left_is_never_drawn_again_for_free(run, shards, tmp_p
         (["g-pate", "gan"], {}, "--methods"),
         (["g-pate", "g-pate"], {}, "twice"),
         (["g-pate", "datalens"], {"budget": 2.5}, "past its budget"),
+        (["g-pate", "datalens"], {"budget": None}, "--budget 2.9"),
+        (["painter"], {}, "no longer offered"),
         (["g-pate", "ndpdc"], {"epsilon": 1e-3}, "--epsilon from"),
         (["g-pate", "paper"], {}, "needs an extractor"),
         (["g-pate"], {"unit": "person"}, "--persons"),
@@ -125,8 +127,8 @@ def test_grey_images_of_persons_with_one_unreadable(tmp_path, monkeypatch):
         table.append(f"{number}.png,{['<b>ill', 'well'][label]},{number // 4}")
     (source / "0.png").write_bytes((source / "0.png").read_bytes()[:60])
     (tmp_path / "labels.csv").write_text("\n".join(table))
-    seen, make = [], entrants.Mechanism
-    monkeypatch.setattr(entrants, "Mechanism", lambda rows, *rest: seen.append(rows) or make(rows, *rest))
+    seen, make = [], rival.Mechanism
+    monkeypatch.setattr(rival, "Mechanism", lambda rows, *rest: seen.append(rows) or make(rows, *rest))
     options = {
         "labels": tmp_path / "labels.csv",
         "test_fraction": 0.3,
@@ -145,11 +147,11 @@ def test_grey_images_of_persons_with_one_unreadable(tmp_path, monkeypatch):
 def test_an_option_that_is_newer_than_a_folder_had_its_default_there(tmp_path):
     folder = MethodFolder(tmp_path, "images")
     folder.private.mkdir()
-    write_json(folder.private / RECORD, KIND, {"made": {"public/images/synthetic": {"count": 5}}})
-    folder.place("synthetic").mkdir(parents=True)
-    assert not folder.is_due("synthetic", {"count": 5, "format": "shards"})
-    with pytest.raises(UserError, match="another --format"):
-        folder.is_due("synthetic", {"count": 5, "format": "folders"})
+    write_json(folder.private / RECORD, KIND, {"made": {"private/shards": {"shard_size": 5}, "methods": ["images"]}})
+    folder.place("shards").mkdir()
+    assert not folder.is_due("shards", {"shard_size": 5, "grey": False})
+    with pytest.raises(UserError, match="another --grey"):
+        folder.is_due("shards", {"shard_size": 5, "grey": True})
 
 
 def test_under_torchrun_rank_0_compares_alone(run, monkeypatch):

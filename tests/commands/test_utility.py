@@ -11,7 +11,7 @@ def test_parts_add_up_to_one_table_and_nothing_is_made_twice(vpntk, tmp_path, mo
     arrays = {"train_images": images[:60], "train_labels": labels[:60]}
     np.savez(tmp_path / "pneumoniamnist.npz", **arrays, test_images=images[60:], test_labels=labels[60:])
     words = ["bench", "utility", "--data", tmp_path, "--out", tmp_path / "out", "--sets", "hair,pneumonia"]
-    words += ["--size", 8, "--count", 60, "--epsilon", 1000, "--repeats", 1]
+    words += ["--preset", "images", "--size", 8, "--count", 60, "--epsilon", 1000, "--repeats", 1]
 
     vpntk(*words, "--measures", "predict", "--adjacency", "add-remove")
     found = vpntk(*words, "--measures", "predict,cnn,real", "--adjacency", "replace")["utility"]
@@ -21,8 +21,8 @@ def test_parts_add_up_to_one_table_and_nothing_is_made_twice(vpntk, tmp_path, mo
     assert min(replace["predict"] + replace["cnn"] + add_remove["predict"] + real["cnn"]) > 0.9
     assert "cnn" not in add_remove and replace["seconds"][0] > 0
 
-    for step in ("pack", "embed", "fit", "sample", "evaluate", "predict"):
-        monkeypatch.setattr(f"vpntk_dist.commands.bench.utility.{step}", None)
+    for step in ("bench.utility.pack", "bench.utility.evaluate", "grids.cell.predict", "run.chain.Chain.step"):
+        monkeypatch.setattr(f"vpntk_dist.commands.{step}", None)
     assert vpntk(*words, "--measures", "predict,cnn,real", "--adjacency", "replace")["utility"] == found
 
 

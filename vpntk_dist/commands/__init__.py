@@ -30,7 +30,7 @@ COMMANDS.add(
         "audit": "vpntk_dist.commands.checks.settings:AuditSettings",
         "bench": "vpntk_dist.commands.bench.settings:BenchSettings",
         "budget": "vpntk_dist.commands.inspection_settings:BudgetSettings",
-        "compare": "vpntk_dist.commands.compare.settings:CompareSettings",
+        "compare": "vpntk_dist.commands.grids.compare_settings:CompareSettings",
         "doctor": "vpntk_dist.commands.checks.settings:DoctorSettings",
         "export": "vpntk_dist.commands.predict_settings:ExportSettings",
         "index": "vpntk_dist.commands.pack_settings:IndexSettings",
@@ -38,7 +38,7 @@ COMMANDS.add(
         "merge": "vpntk_dist.commands.sites_settings:MergeSettings",
         "plan": "vpntk_dist.commands.sites_settings:PlanSettings",
         "predict": "vpntk_dist.commands.predict_settings:PredictSettings",
-        "sweep": "vpntk_dist.commands.sweeps.settings:SweepSettings",
+        "sweep": "vpntk_dist.commands.grids.sweep_settings:SweepSettings",
     }
 )
 

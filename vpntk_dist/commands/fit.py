@@ -32,6 +32,8 @@ from vpntk_dist.release.recipe import FIRST, SECOND
 from vpntk_dist.release.release import DESCRIPTION as RELEASE_DESCRIPTION
 from vpntk_dist.release.release import Release, describe_recipe
 
+_PAPERS_KAPPA = 16.0
+
 
 @command(FitSettings)
 def fit(options: FitSettings) -> FitResult:
@@ -47,7 +49,7 @@ def fit(options: FitSettings) -> FitResult:
         name, settings = ranks.each(lambda: _check_resumed(options, earlier, release))
     borrowed = ranks.main(lambda: check_generator(options, packings_behind(release.record)))
     fingerprint = ranks.each(lambda: _fingerprint(Path(options.release), release))
-    origin = [fingerprint, name, asdict(settings), options.generator, *filter(None, [options.caption])]
+    origin = [fingerprint, name, keyed(settings), options.generator, *filter(None, [options.caption])]
     key = digest(origin if earlier is None else [origin, earlier.description])
     ranks.agree([key, options.engine, options.micro_batch, options.checkpoint_every])
     checkpoint = Checkpoint(out, key, ranks)
@@ -92,6 +94,11 @@ def check_fit(options: FitOptions, preset: str) -> tuple[str, Settings]:
         read_config(options.deepspeed_config)
     name = options.prompt or load_preset(preset).prompt
     return name, load_prompt(name).defaults.overridden(options)
+
+
+def keyed(settings: Settings) -> Json:
+    """As they are in the names of checkpoints and of a sweep's models, where every prompt has the paper's κ."""
+    return {"kappa": _PAPERS_KAPPA} | asdict(settings)
 
 
 def check_generator(options: FitOptions, packings: Sequence[Json], private: Sequence[str | Path] = ()) -> bool:

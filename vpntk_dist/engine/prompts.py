@@ -125,10 +125,6 @@ class Prompt(nn.Module):
         """The public images that its samples start from, as uint8 [n, 1 or 3, side, side], if it holds any."""
         return None
 
-    def use_autoencoder(self, name: str, device: torch.device) -> None:
-        """Sample in an autoencoder's latent space from now on."""
-        raise UserError("--autoencoder is for a model that was fitted with --prompt blend. Leave it out.")
-
     def objective(self, context: Context) -> Objective:
         return Objective(released_targets(context.release), shares(context.release), context.settings.loss)
 

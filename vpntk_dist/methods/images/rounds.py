@@ -46,54 +46,37 @@ class Tuning:
     """How the sums are read. Later rounds depend on it, so a release stores it, as the options of `layout_offset`."""
 
     #: The least that layouts are taken to lie from their centre, squared.
-    least_square_radius: float
+    least_square_radius: float = 0.04
     #: Over the square root of the noise, this is the number of coefficients that get a covariance.
-    coefficients: float
-    least_coefficients: int
+    coefficients: float = 8.0
+    least_coefficients: int = 16
     #: The same for the directions in which each class gets a covariance of its own.
-    directions: float
-    least_directions: int
+    directions: float = 2.2
+    least_directions: int = 4
     #: The least that a coefficient is taken to vary, relative to the mean one.
-    least_amplitude: float
+    least_amplitude: float = 0.01
     #: A centre with less energy than this says nothing about symmetry.
-    faint_energy: float
+    faint_energy: float = 0.02
     #: Mirror-odd coefficients are weighted by the centre's odd energy over its even one, to this power.
-    asymmetry_power: float
-    least_asymmetry: float
+    asymmetry_power: float = 0.4
+    least_asymmetry: float = 0.25
     #: A coefficient's weight is 1 / (1 + (detail_falloff · frequency / side)²).
-    detail_falloff: float
+    detail_falloff: float = 1.5
     #: The weights of brightness and of the two colour axes.
-    axis_weights: tuple[float, ...]
+    axis_weights: tuple[float, ...] = (1.0, 0.6, 0.4)
     #: The usual variance of a trait within a class.
-    trait_variance: float
+    trait_variance: float = 0.7
     #: The least distance from a class's mean whose logarithm is taken, relative to the usual one.
-    least_distance: float
+    least_distance: float = 0.01
     #: A class's variances are at least this part of what noise alone would show…
-    noise_floor: float
+    noise_floor: float = 0.1
     #: …but that floor takes at most this part of the total variance.
-    highest_floor: float
+    highest_floor: float = 0.5
     #: The least that a place is taken to vary, relative to the mean place.
-    least_spread: float
+    least_spread: float = 0.1
 
 
-TUNING = Tuning(
-    least_square_radius=0.04,
-    coefficients=8.0,
-    least_coefficients=16,
-    directions=2.2,
-    least_directions=4,
-    least_amplitude=0.01,
-    faint_energy=0.02,
-    asymmetry_power=0.4,
-    least_asymmetry=0.25,
-    detail_falloff=1.5,
-    axis_weights=(1.0, 0.6, 0.4),
-    trait_variance=0.7,
-    least_distance=0.01,
-    noise_floor=0.1,
-    highest_floor=0.5,
-    least_spread=0.1,
-)
+TUNING = Tuning()
 
 
 def appearance_rounds(setup: Setup, share: float) -> list[list[ViewSpec | SignalSpec]]:

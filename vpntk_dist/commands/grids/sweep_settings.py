@@ -13,7 +13,7 @@ from vpntk_dist.privacy.options import Budgeted
 class SweepSettings(Cached, Budgeted, Command):
     """Run a grid of experiments; a rerun goes on where it stopped."""
 
-    function = "vpntk_dist.commands.sweeps.sweep:sweep"
+    function = "vpntk_dist.commands.grids.sweep:sweep"
     on_all_ranks = True
     file: str | Path = option("FILE", "the grid, as TOML", kw_only=False, form="argument")
     out: str | Path = option("DIR", "a new folder, or that of an earlier sweep", default="sweep", kw_only=False)

@@ -1,4 +1,4 @@
-"""A sweep's TOML file, and the cells that it describes."""
+"""A sweep's TOML file, and the points of the grid that it describes."""
 
 import math
 from collections.abc import Sequence
@@ -34,7 +34,9 @@ class Grid(msgspec.Struct, forbid_unknown_fields=True):
 
 
 @dataclass(frozen=True)
-class Cell:
+class Point:
+    """One row of the table, which has a cell for each repeat."""
+
     options: Json
     #: The options that the grid's tables set, as they are shown.
     axes: Json
@@ -56,24 +58,24 @@ class Cell:
         return all(any(_same(self.options.get(name), text) for text in texts) for name, texts in wanted.items())
 
 
-def read_grid(file: Path) -> tuple[Grid, list[Cell]]:
+def read_grid(file: Path) -> tuple[Grid, list[Point]]:
     if not file.is_file():
         raise UserError(f"{file} is not a file. Give a sweep's TOML file, such as one of those in experiments/.")
     try:
         grid = msgspec.convert(read_toml(file), Grid)
         shared = _typed(flattened(grid.options))
         tables = grid.grid if isinstance(grid.grid, list) else [grid.grid]
-        cells = [cell for table in tables for cell in _cells(flattened(table), shared)]
+        points = [point for table in tables for point in _points(flattened(table), shared)]
     except ValueError as error:
         raise UserError(
             f"{file} is not a valid sweep: {str(error).rstrip('.')}. See the examples in experiments/."
         ) from None
-    if not cells or any(not {"epsilon", "embed.epsilon"} & set(cell.options) for cell in cells):
+    if not points or any(not {"epsilon", "embed.epsilon"} & set(point.options) for point in points):
         raise UserError(f"{file} must have at least one cell, and an epsilon for each. Add it under [options].")
-    return grid, cells
+    return grid, points
 
 
-def _cells(table: Json, shared: Json) -> list[Cell]:
+def _points(table: Json, shared: Json) -> list[Point]:
     lists = {name: value if isinstance(value, list) else [value] for name, value in table.items()}
     published = msgspec.convert(lists.pop(_PUBLISHED, []), list[float])
     if (count := math.prod(map(len, lists.values()))) > MAX_CELLS:
@@ -81,7 +83,7 @@ def _cells(table: Json, shared: Json) -> list[Cell]:
     if published and len(published) != count:
         raise ValueError(f"a grid has {count} cells and {len(published)} published figures")
     axes = [_typed(dict(zip(lists, values, strict=True))) for values in product(*lists.values())]
-    return [Cell(shared | own, own, published[place] if published else None) for place, own in enumerate(axes)]
+    return [Point(shared | own, own, published[place] if published else None) for place, own in enumerate(axes)]
 
 
 def _typed(options: Json) -> Json:

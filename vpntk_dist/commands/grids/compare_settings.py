@@ -8,7 +8,7 @@ from vpntk_dist.commands import Command, Result
 from vpntk_dist.commands.evaluate_settings import FROM_SCRATCH
 from vpntk_dist.commands.options import MAX_SIZE, Cached, Seeded
 from vpntk_dist.commands.pack_settings import SOURCE, PackOptions
-from vpntk_dist.commands.steps import COUNT, Steps
+from vpntk_dist.commands.steps import Steps
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.options import option
 from vpntk_dist.privacy.calibration import SENSITIVITY, UNITS
@@ -22,13 +22,13 @@ _OWN = ("source", "out", "methods", "test", "test_labels", "dry_run")
 class CompareSettings(PackOptions, Budgeted, Cached, Seeded, Command):
     """Run several methods on the same terms, and tabulate them; each one spends ε."""
 
-    function = "vpntk_dist.commands.compare.compare:compare"
+    function = "vpntk_dist.commands.grids.compare:compare"
     source: str | Path = option("SOURCE", f"{SOURCE}; or shards", kw_only=False, form="argument")
     out: str | Path = option("DIR", "a new folder, or that of an earlier comparison", kw_only=False)
-    epsilon: float = option("E", "the privacy cost of each method; their costs add up")
+    epsilon: float = option("E", "the privacy cost of each method; their costs add up, so several need a --budget")
     methods: Sequence[str] = option(
         "A,B,…",
-        "any of ndpdc, dp-sinkhorn, g-pate, datalens, dp-sgd and the presets",
+        "our presets, and the rivals dp-ntk, dp-merf, dp-hp, pearl, ndpdc, dp-sinkhorn, g-pate, datalens and dp-sgd",
         default=("images", "ndpdc", "dp-sinkhorn", "g-pate", "datalens"),
     )
     test: str | Path | None = option("SOURCE", "real test images (default: the source's test split)", default=None)
@@ -46,7 +46,9 @@ class CompareSettings(PackOptions, Budgeted, Cached, Seeded, Command):
     steps: int | None = option(
         "N", "every method's training steps or queries (default: its own)", default=None, low=1, high=MAX_STEPS
     )
-    count: int = option("N", "synthetic samples from each method", default=COUNT, low=1, high=MAX_COUNT)
+    count: int | None = option(
+        "N", "samples from each method (default: 20,000, and fewer from vpntk)", default=None, low=1, high=MAX_COUNT
+    )
     classifier: str = option("", "the judge of every set of images", default="cnn", choices=FROM_SCRATCH)
     dry_run: bool = option("", "pack, check and state the total, and spend nothing", default=False)
 

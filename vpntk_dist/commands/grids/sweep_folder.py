@@ -4,15 +4,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from vpntk_dist.commands import format1
-from vpntk_dist.commands.fit import check_fit
+from vpntk_dist.commands.fit import check_fit, keyed
 from vpntk_dist.commands.run.chain import MODEL, RELEASE, SCORES, SHARDS, STATE, SYNTHETIC, TEST
 from vpntk_dist.commands.run.inputs import Inputs, absolute, is_packed
+from vpntk_dist.commands.run.rehearsal import makes_images
 from vpntk_dist.commands.steps import Steps
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.options import Options
 from vpntk_dist.common.storage import Json, digest, read_json, write_json
-from vpntk_dist.engine.prompts import load_prompt
 from vpntk_dist.engine.releasing.presets import load_preset
 from vpntk_dist.release.recipe import NO_EXTRACTOR
 
@@ -20,22 +19,18 @@ RECORD = "sweep.json"
 KIND = "sweep record"
 _STEP_OF = {SHARDS: "pack", RELEASE: "embed", MODEL: "fit", SYNTHETIC: "sample", SCORES: "evaluate"}
 _PUBLIC = (RELEASE, MODEL, SYNTHETIC)
-#: The prompt's settings that are always in a model's key. One that is added to them would rename every model.
-_FIT_KEY = (
-    "steps",
-    "batch_size",
-    "lr",
-    "loss",
-    "optimizer",
-    "kappa",
-    "alpha",
-    "seed",
-    "bank",
-    "parts",
-    "surrogate",
-    "decay",
-)
 _KEY_LENGTH = 16
+
+# A name that changes has its release paid for again, so these stay as versions before 0.4 had them.
+#: It marks a folder that was begun since.
+EMPTY: Json = {"defaults": "0.4"}
+_OLDER_PRESET = "images"
+_OLDER_SIZES = {"vpntk": 64, "features": 112}
+#: Format 1 named shards and releases by these options, and by any other that is not at its default.
+_FORMAT_1_OPTIONS = {
+    SHARDS: ("task", "split", "labels", "classes", "persons", "shard_size", "test_fraction"),
+    RELEASE: ("epsilon", "delta", "preset", "size", "extractor", "seed", "unit", "adjacency"),
+}
 
 
 @dataclass(frozen=True)
@@ -60,7 +55,7 @@ class SweepFolder:
             given = [path and absolute(path) for path in (self.inputs.test, self.inputs.test_labels)]
             name = shards if self.steps.pack.test_fraction else digest([shards, given])[:_KEY_LENGTH]
             return self.private / f"test-{name}"
-        if (older := self._path(made, self._format_1_keys[made])).exists():
+        if made in _FORMAT_1_OPTIONS and (older := self._path(made, self._format_1_keys[made])).exists():
             return older
         if made not in _PUBLIC:
             return self._path(made, self.keys[made])
@@ -91,16 +86,11 @@ class SweepFolder:
         prompt, settings = check_fit(steps.fit, steps.embed.preset)
         size = steps.embed.size or preset.size
         extractor = steps.embed.extractor or preset.extractor or NO_EXTRACTOR
-        judge = "linear" if load_prompt(prompt).output == "features" else "cnn"
         filled: dict[str, Json] = {
             "pack": {"split": steps.pack.split or "train"},
             "embed": {"size": size, "extractor": extractor, "unit": steps.embed.unit or "image", "repeat": self.repeat},
-            "fit": {name: getattr(settings, name) for name in _FIT_KEY} | {"prompt": prompt, "extractor": None},
-            "evaluate": {
-                "size": steps.evaluate.size or size,
-                "classifier": steps.evaluate.classifier or judge,
-                "test": self.inputs.test and absolute(self.inputs.test),
-            },
+            "fit": keyed(settings) | {"prompt": prompt, "extractor": None},
+            "evaluate": {"size": steps.evaluate.size or size, "test": self.inputs.test and absolute(self.inputs.test)},
         }
         keys = {}
         key = absolute(self.inputs.source)
@@ -110,10 +100,15 @@ class SweepFolder:
 
     @cached_property
     def _format_1_keys(self) -> dict[str, str]:
-        changed = {step: _changed(getattr(self.steps, step)) for step in _STEP_OF.values()}
-        test = self.inputs.test and absolute(self.inputs.test)
-        keys = format1.sweep_keys(self.steps, changed, absolute(self.inputs.source), test, self.repeat)
-        return {made: keys[step] for made, step in _STEP_OF.items()}
+        keys = {}
+        key = absolute(self.inputs.source)
+        defaults = {"size": load_preset(self.steps.embed.preset).size}
+        for made, names in _FORMAT_1_OPTIONS.items():
+            options = getattr(self.steps, _STEP_OF[made])
+            given = {name: options.decisive()[name] for name in names} | _changed(options)
+            spelt = {name: str(defaults.get(name) if value is None else value) for name, value in given.items()}
+            key = keys[made] = digest([key, spelt, self.repeat if made == RELEASE else None])[:_KEY_LENGTH]
+        return keys
 
     def _path(self, made: str, name: str) -> Path:
         if made == SCORES:
@@ -125,7 +120,21 @@ class SweepFolder:
         return {k: v for k, v in read_json(file, KIND).items() if k != "format_version"} if file.exists() else {}
 
 
+def is_older(out: Path) -> bool:
+    record = out / "private" / RECORD
+    return record.exists() and "defaults" not in read_json(record, KIND)
+
+
+def with_older_defaults(options: Json) -> Steps:
+    """What these options meant when an older folder was begun."""
+    options = {"preset": _OLDER_PRESET} | options
+    steps = Steps.of(options)
+    size = steps.embed.size or _OLDER_SIZES.get(steps.embed.preset)
+    judge = steps.evaluate.classifier or ("cnn" if makes_images(steps) else "linear")
+    return Steps.of(options | {"embed.size": size, "evaluate.classifier": judge})
+
+
 def _changed(options: Options) -> Json:
     """The decisive options that are not at their defaults, so that a new option renames nothing."""
-    settings = options.settings()
-    return {name: v for name, v in options.decisive().items() if name != "ledger" and v != settings[name].default}
+    defaults = {name: setting.default for name, setting in options.settings().items()} | {"preset": _OLDER_PRESET}
+    return {name: value for name, value in options.decisive().items() if name != "ledger" and value != defaults[name]}

@@ -1,9 +1,8 @@
-"""A preset and a rival as `compare` runs them: checked, paid for, made and scored."""
+"""A rival that reads the private images at every step, as a cell of `compare`."""
 
 import secrets
 import shutil
-import tempfile
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -11,13 +10,12 @@ import numpy as np
 import psutil
 import torch
 
-from vpntk_dist.classifier.rounds import has_classifier
-from vpntk_dist.commands.compare.folder import CHARGE, CLASSIFIER, COST, RESULT
-from vpntk_dist.commands.compare.pages import write_rival_statement
-from vpntk_dist.commands.compare.rows import SIZE, drawn_images, enlarged, read_features, read_pixels, units_of
 from vpntk_dist.commands.evaluate import evaluate
-from vpntk_dist.commands.predict import predict
-from vpntk_dist.commands.run.chain import RELEASE, SYNTHETIC, Chain
+from vpntk_dist.commands.grids.cell import Cell
+from vpntk_dist.commands.grids.compare_folder import CHARGE, RESULT
+from vpntk_dist.commands.grids.pages import RIVAL_CLASSIFIER, write_rival_statement
+from vpntk_dist.commands.grids.rival_rows import SIZE, drawn_images, enlarged, read_features, read_pixels, units_of
+from vpntk_dist.commands.run.chain import CLASSIFIER, SYNTHETIC
 from vpntk_dist.common import seeds
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.locks import holding
@@ -26,17 +24,15 @@ from vpntk_dist.common.registry import RIVALS
 from vpntk_dist.common.storage import Json, new_folder, read_json, write_json
 from vpntk_dist.common.tensors import Tensors, read_tensors, write_tensors
 from vpntk_dist.engine.drawing.set_formats import PREVIEW, PREVIEW_CLASSES, PREVIEW_COLUMNS, sheet
-from vpntk_dist.engine.releasing.job import Job, homes
 from vpntk_dist.evaluation.image_sets import Rows
 from vpntk_dist.evaluation.judges import class_indices
 from vpntk_dist.evaluation.metrics import score
 from vpntk_dist.methods.rivals.dp_sgd import Head
 from vpntk_dist.methods.rivals.mechanism import Mechanism, PrivateRows, Rival, calibrate_spends
 from vpntk_dist.privacy.accountant import Spend
+from vpntk_dist.privacy.custody import warn_custodian
 from vpntk_dist.privacy.ledger import Ledger
-from vpntk_dist.release.recipe import NO_EXTRACTOR
-from vpntk_dist.release.release import Release
-from vpntk_shards import ShardSet, write_shards
+from vpntk_shards import write_shards
 
 _CHARGE = "charge record"
 _REHEARSAL_ROWS = 8
@@ -49,58 +45,15 @@ _TRAINING = 0
 _RESULT = 1
 
 
-@dataclass(frozen=True)
-class Entrant:
-    """A preset."""
-
-    name: str
-    chain: Chain
-    shards: ShardSet
-    test: ShardSet
-    ledger: Ledger
-
-    @property
-    def spends(self) -> list[Spend]:
-        return [Spend(self.chain.steps.embed.guarantee().sigma)]
-
-    def is_paid(self) -> bool:
-        """`embed` finds an interrupted release by itself, and charges nothing more for it."""
-        if self.chain.place(RELEASE).exists():
-            return True
-        jobs = (folder for home in homes(self.shards) for folder in home.glob(".partial-*"))
-        begun = self.chain.place(COST).parent.exists()
-        guarantee = self.chain.steps.embed.guarantee()
-        return begun and any(Job.paid(folder, self.ledger, guarantee) for folder in jobs)
-
-    def is_made(self) -> bool:
-        return self.chain.place(SYNTHETIC).exists()
-
-    def rehearse(self) -> None:
-        self.chain.rehearse(self.shards.location, self.test.location)
-
-    def make(self) -> None:
-        self.chain.synthesise(self.shards.location)
-
-    def score(self) -> Json:
-        scores = self.chain.score(self.shards.location, self.test.location)
-        release = self.chain.place(RELEASE)
-        if has_classifier(Release.load(release).recipe):
-            with tempfile.TemporaryDirectory(dir=self.chain.folder.private) as scratch:
-                table = Path(scratch) / "labels.csv"
-                extractor = self.chain.steps.fit.extractor
-                predicted = predict(
-                    release, self.test.location, table, extractor=None if extractor == NO_EXTRACTOR else extractor
-                )
-            scores["predict_accuracy"] = predicted.accuracy
-        return scores
-
-
-@dataclass(frozen=True)
-class RivalEntrant(Entrant):
+class RivalCell(Cell):
     """Its charge has two rounds. The first pays for the training, and the second lets its result leave the process.
 
     So a training that was interrupted has shown nothing, and starts again under the same charge.
     """
+
+    @property
+    def method(self) -> str:
+        return self.name
 
     @cached_property
     def rival(self) -> Rival:
@@ -115,10 +68,7 @@ class RivalEntrant(Entrant):
         )
 
     def is_paid(self) -> bool:
-        return self.is_made() or self.chain.place(RESULT).exists() or self._pending() is not None
-
-    def is_made(self) -> bool:
-        return self._output.exists()
+        return self.output.exists() or self.chain.place(RESULT).exists() or self._pending(self.ledger()) is not None
 
     def rehearse(self) -> None:
         """Two steps on made-up rows of the real shape, after the checks of what the real rows will need."""
@@ -153,6 +103,8 @@ class RivalEntrant(Entrant):
             self._train(rows, [*first, replace(training, steps=2)], 1)
 
     def make(self) -> None:
+        if self.output.exists():
+            return
         if not self.chain.place(RESULT).exists():
             self._release(self._rows())
         result = read_tensors(self.chain.place(RESULT))
@@ -165,24 +117,24 @@ class RivalEntrant(Entrant):
             "size": self._size,
             "record": read_json(self.chain.place(CHARGE), _CHARGE, ["record"])["record"],
         }
-        with new_folder(self._output) as folder:
+        with new_folder(self.output) as folder:
             if self.rival.side is None:
                 write_tensors(folder / "classifier.safetensors", result)
-                write_json(folder / "classifier.json", "rival classifier", description)
+                write_json(folder / "classifier.json", RIVAL_CLASSIFIER, description)
             else:
                 images = enlarged(result, self._size)
                 write_shards(images, folder, classes, extra={"rival": description}, grey=self.shards.manifest.grey)
                 sheet(self._first_of_each(result), self._size).save(folder / PREVIEW)
             write_rival_statement(folder, description)
 
-    def score(self) -> Json:
+    def scores(self) -> Json:
         if self.rival.side is not None:
             options = replace(self.chain.steps.evaluate, size=self._size).keywords()
-            return evaluate(self._output, test=self.test.location, train=self.shards.location, **options)
+            return evaluate(self.output, test=self.test.location, train=self.shards.location, **options)
         test = self._test_features
         classes = self.shards.manifest.classes
         head = Head(test.values.shape[1], len(classes))
-        head.load_state_dict(read_tensors(self._output / "classifier.safetensors"))
+        head.load_state_dict(read_tensors(self.output / "classifier.safetensors"))
         with torch.no_grad():
             scores = score(head(test.values).softmax(1), class_indices(classes, self.test)[test.labels], classes)
         return scores | {"classifier": "itself", "trained": "on the private images", "size": self._size}
@@ -197,10 +149,13 @@ class RivalEntrant(Entrant):
         return PrivateRows(values, labels, units[places.numpy()], len(manifest.classes))
 
     def _release(self, rows: PrivateRows) -> None:
-        ledger = self.ledger
+        ledger = self.ledger(write=True)
         steps = self.chain.steps
         guarantee = steps.embed.guarantee()
-        charge = self._pending()
+        warn_custodian(self.shards, guarantee)
+        if steps.embed.budget is not None:
+            ledger.limit(guarantee, steps.embed.budget)
+        charge = self._pending(ledger)
         with holding(Path(f"{ledger.path}.embed.lock"), self.chain.ranks, f"another release for {ledger.path}"):
             if charge is None:
                 charge = secrets.token_hex(16)
@@ -222,11 +177,11 @@ class RivalEntrant(Entrant):
                 return {name: tensor.cpu() for name, tensor in trained.state_dict().items()}
             return drawn_images(self.rival, trained, mechanism, count, options.seed)
 
-    def _pending(self) -> str | None:
+    def _pending(self, ledger: Ledger) -> str | None:
         """A charge that was paid, and under which no result has left."""
         file = self.chain.place(CHARGE)
         charge = read_json(file, _CHARGE, ["id"])["id"] if file.exists() else None
-        return charge if charge and self.ledger.draws(charge) == 1 else None
+        return charge if charge and ledger.draws(charge) == 1 else None
 
     def _first_of_each(self, result: Tensors) -> list[list[np.ndarray]]:
         rows = []
@@ -246,5 +201,5 @@ class RivalEntrant(Entrant):
         return self.chain.steps.embed.size or SIZE
 
     @property
-    def _output(self) -> Path:
+    def output(self) -> Path:
         return self.chain.place(SYNTHETIC if self.rival.side else CLASSIFIER)

@@ -1,1 +1,0 @@
-"""`compare`: several methods on one set of images."""

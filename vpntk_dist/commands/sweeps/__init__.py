@@ -1,1 +1,0 @@
-"""Grids of experiments that share their releases."""
