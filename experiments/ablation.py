@@ -1,4 +1,4 @@
-"""What each part of the default prompt is worth, on a validation split. It spends privacy: use public data only.
+"""What each part of the prompt of `images` is worth, on a validation split. It spends privacy: use public data only.
 
 python experiments/ablation.py SOURCE --task hair
 """
@@ -8,12 +8,14 @@ import json
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 import vpntk_dist as vpntk
 from vpntk_dist.methods.images import steered
 from vpntk_dist.privacy.register import public_data
 
+PUBLIC: dict[str, Any] = {"unit": "image", "classes_are_public": True}
 #: Changes to the prompt's steering.
 VARIANTS: dict[str, dict[str, float]] = {
     "defaults": {},
@@ -31,7 +33,7 @@ def scores(folder: Path, variant: str, count: int, fidelity: int) -> dict[str, o
     with patch.object(steered, "STEERING", replace(steered.STEERING, **VARIANTS[variant])):
         vpntk.fit(folder / "release", model)
     vpntk.sample(model, synthetic, count=count)
-    result = vpntk.evaluate(synthetic, test=folder / "validation", fidelity=fidelity)
+    result = vpntk.evaluate(synthetic, test=folder / "validation", classifier="cnn", fidelity=fidelity)
     return {"accuracy": result.accuracy, "fidelity": result.fidelity}
 
 
@@ -47,7 +49,7 @@ def main() -> None:
         folder = Path(scratch)
         held_out = {"test_fraction": 0.2, "test_out": folder / "validation"}
         vpntk.pack(options.source, folder / "shards", task=options.task, grey=options.grey, **held_out)
-        vpntk.embed(folder / "shards", folder / "release", epsilon=1, size=32, unit="image", classes_are_public=True)
+        vpntk.embed(folder / "shards", folder / "release", epsilon=1, preset="images", size=32, **PUBLIC)
         for variant in VARIANTS:
             print(json.dumps({variant: scores(folder, variant, options.count, options.fidelity)}), flush=True)
 

@@ -1,18 +1,16 @@
 """Follow a run's public/README.md as its recipient would: python experiments/recipient.py PUBLIC [REAL]
 
 It runs the README's code in order, with vpntk out of reach. REAL holds a folder of real images for each class, on which
-the network that the README trains and the classifier are then scored. It needs torch, pillow and datasets.
+the classifier is then scored. It needs what that README names.
 """
 
 import json
 import os
 import re
 import sys
-from functools import partial
 from pathlib import Path
 
 import numpy as np
-import torch
 from PIL import Image
 
 BATCH = 100
@@ -27,23 +25,14 @@ def follow(public: Path) -> dict:
     return space
 
 
-def trained_labels(space: dict, images: list[Image.Image]) -> list[str]:
-    pixels = torch.from_numpy(np.stack([image.convert("RGB").resize((32, 32)) for image in images]))
-    return [space["names"][index] for index in space["network"](pixels.permute(0, 3, 1, 2) / 255).argmax(1)]
-
-
 def main(public: Path, real: Path | None = None) -> dict:
     files = sorted(real.glob("*/*")) if real else []
-    torch.manual_seed(0)
     space = follow(public)
     found = {"samples": len(space["samples"]), "rows": len(space["data"]), "columns": space["data"].column_names}
-    trained = partial(trained_labels, space) if "network" in space else None
-    labellers = {"trained": trained, "classifier": space.get("classify")}
-    for name, label in labellers.items():
-        if files and label:
-            batches = (files[start : start + BATCH] for start in range(0, len(files), BATCH))
-            labels = [one for batch in batches for one in label([Image.open(file) for file in batch])]
-            found[name] = np.mean([one == file.parent.name for one, file in zip(labels, files, strict=True)])
+    if files and "classify" in space:
+        batches = (files[start : start + BATCH] for start in range(0, len(files), BATCH))
+        labels = [one for batch in batches for one in space["classify"]([Image.open(file) for file in batch])]
+        found["classifier"] = np.mean([one == file.parent.name for one, file in zip(labels, files, strict=True)])
     return found
 
 

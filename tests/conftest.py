@@ -1,5 +1,6 @@
 import pytest
 import torch
+from huggingface_hub import constants
 
 from support import make_shards
 from vpntk_dist import embed
@@ -13,7 +14,10 @@ torch.set_num_threads(1)
 def sealed(tmp_path_factory):
     """No test downloads anything, or touches the user's own cache."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("HF_HUB_OFFLINE", "1")
+        # The hub's client has read the environment already, and other processes have not.
+        for name, value in {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path_factory.mktemp("hub"))}.items():
+            patch.setenv(name, value)
+            patch.setattr(constants, name, value)
         patch.setenv("OMP_NUM_THREADS", "1")
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("user-cache")))
         patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("user-state")))

@@ -82,7 +82,7 @@ class BoundedHeader(tarfile.TarInfo):
 
     def _proc_member(self, tar: tarfile.TarFile) -> tarfile.TarInfo:
         if self.type in _EXTENDED_HEADERS:
-            check_file_size(f"A header in {tar.name or 'the tar'}", self.size, MAX_TAR_HEADER_BYTES)
+            check_file_size(f"A header in {tar.name or 'the tar'!s}", self.size, MAX_TAR_HEADER_BYTES)
         return super()._proc_member(tar)  # type: ignore[misc]
 
 

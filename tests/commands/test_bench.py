@@ -16,6 +16,11 @@ def test_a_profile_of_the_kernels_holds_their_operations_and_its_tables_have_uni
     assert "samples/s" in as_text({"kernel": result["kernel"]})
 
 
+def test_the_descent_stands_beside_its_limit(vpntk, tmp_path):
+    (row,) = vpntk("bench", "--out", tmp_path, "--quick", "--only", "descent")["descent"]
+    assert row["ratio"] == pytest.approx(row["step_ms"] / row["limit_ms"]) and row["images"] == 2
+
+
 def test_scaling_runs_each_command_on_two_ranks(vpntk, tmp_path):
     rows = vpntk("bench", "--out", tmp_path, "--quick", "--only", "scaling")["scaling"]["commands"]
     assert [row["command"] for row in rows] == ["pack", "embed", "sample", "predict"]

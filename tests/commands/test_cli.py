@@ -5,8 +5,16 @@ import pytest
 
 from support import charges
 from vpntk_dist.commands.cli import as_text, main
+from vpntk_dist.commands.run import demo
 
 SMALL = ("--preset", "images", "--size", 8, "--extractor", "none")
+
+
+def test_the_demo_needs_no_download_with_the_images_preset(vpntk, tmp_path, monkeypatch):
+    monkeypatch.setitem(demo.BRIEF, "images", {"count": 200, "extractor": "none", "steps": 1})
+    monkeypatch.setattr(demo, "SIDE", 8)
+    assert "--preset images" in vpntk("demo", "--out", tmp_path / "demo", "--preset", "vpntk", status=2)
+    assert vpntk("demo", "--out", tmp_path / "demo", "--preset", "images")["classifier_accuracy"] > 0.8
 
 
 def test_help_answers_without_torch():

@@ -22,6 +22,7 @@ def test_a_run_by_site_and_age_with_padding(vpntk, tmp_path):
     (source / "metadata.csv").write_text("\n".join(rows))
     out = tmp_path / "run"
     words = ["run", source, "--out", out, "--epsilon", 1000, "--size", 8, "--fit", "pad", "--unlabelled"]
+    words += ["--preset", "images"]
     words += ["--extractor", "none", "--steps", 1, "--count", 8, "--fidelity", 0, "--by", "age:50"]
     assert "--by site=A,B" in vpntk(*words, "--by", "site", status=2)
     vpntk(*words, "--by", "site=N,S")

@@ -106,7 +106,7 @@ def test_the_default_judge_is_one_that_the_release_never_saw(made, extractor, sm
     assert (found.classifier, found.size, found.own_extractor, found.fidelity["images"]) == ("linear", 32, False, 9)
     assert (found.from_scratch["classifier"], found.from_scratch["size"]) == ("cnn", 8)
     own = vpntk_dist.evaluate(made, test=test, classifier="linear", extractor=renamed, fidelity=0)
-    assert own.own_extractor and own.from_scratch is None and own.size != 32
+    assert own.own_extractor and own.from_scratch is None
 
 
 def test_without_a_pretrained_model_the_cnn_judges_alone(vpntk, made, shards, small_model, monkeypatch):

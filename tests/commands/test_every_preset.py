@@ -23,8 +23,10 @@ def test_every_command(preset, vpntk, extractor, tmp_path, monkeypatch):
     terms = ("--preset", preset, "--epsilon", 1, "--size", 8, "--extractor", extractor)
     judge = ("--classifier", "linear", "--fidelity", 0)
     whole = ("run", shards, "--out", "study", "--test", test, *terms, *judge, "--steps", 1, "--count", 3)
-    if preset != "features":
+    if preset not in ("features", "paper"):
         whole += ("--judge-extractor", "none", "--also-judge", "none", "--bank", 2)
+    if preset == "paper":
+        assert "no other size or model" in vpntk(*whole, "--judge-extractor", "none", "--also-judge", "none", status=2)
     if preset == "vpntk":
         whole += ("--effort", 0.01)
 

@@ -31,6 +31,6 @@ def test_from_dicom_and_a_spreadsheet_to_the_report(vpntk, tmp_path):
     assert Path(vpntk(*words, "--unit", "person")["report"]).is_file()
     assert [open_shards(out / "private" / side).manifest.persons for side in ("shards", "test")] == [40, 15]
     release = json.loads((out / "public/release/release.json").read_text())
-    assert release["reading"] == {"range": [0, 4095], "bands": None, "grey": True}
+    assert release["reading"] == {"range": [0, 4095], "bands": None, "grey": True, "fit": "auto"}
     assert open_shards(out / "public/synthetic").manifest.grey
     assert not any(b"MADE-UP" in file.read_bytes() for file in out.rglob("*.*") if file.is_file())

@@ -112,11 +112,11 @@ def test_a_resumed_embed_pays_once_in_another_precision_and_folder(vpntk, shards
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        ("--preset dp-merf --prompt painter", "cannot be fitted"),
-        ("--preset dp-merf --prompt latent", "differentiable"),
+        ("--preset dp-merf --prompt steered", "cannot be fitted"),
+        ("--preset dp-merf --prompt latent", "no longer offered"),
         ("--preset dp-ntk --prompt critic", "pearl"),
         ("--preset dp-merf --generator procedural", "generator of its own"),
-        ("--preset dp-merf --classifier linear --extractor no/such-model", "no/such-model"),
+        ("--preset dp-merf --classifier linear --judge-extractor no/such-model", "no/such-model"),
         ("--preset dp-merf --fidelity-extractor no/such-model", "no/such-model"),
         ("--preset dp-merf --count 100000000", "Lower --count"),
         ("--micro-batch 0", "--micro-batch"),

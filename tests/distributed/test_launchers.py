@@ -13,7 +13,7 @@ LAUNCH = Path(__file__).parents[2] / "launch"
 
 def launched(script, shards, out, **variables):
     path = os.pathsep.join([variables.pop("stubs", ""), str(Path(sys.executable).parent), os.environ["PATH"]])
-    words = [LAUNCH / script, "embed", shards, "--out", out, "--epsilon", "1", "--size", "8", "--extractor", "none"]
+    words = [LAUNCH / script, "embed", shards, "--out", out, "--epsilon", "1", "--size", "8", "--preset", "images"]
     environment = os.environ | {"PATH": path.lstrip(os.pathsep), "CUDA_VISIBLE_DEVICES": "", **variables}
     return subprocess.Popen([*words, "--json"], env=environment, stdout=subprocess.PIPE, text=True)
 

@@ -9,13 +9,15 @@ import torch
 
 from support import PRESETS, SMALL, exact_sums, make_shards, weights_of
 from vpntk_dist import UserError, embed, evaluate, fit, sample
+from vpntk_dist.engine.fitting.model import Model
 from vpntk_dist.engine.fitting.training import Trainer
 from vpntk_dist.engine.prompts import load_prompt
 from vpntk_dist.engine.releasing.presets import load_preset
 from vpntk_dist.evaluation.image_sets import pixel_rows
 from vpntk_dist.generators import DifferentiableGenerator
+from vpntk_dist.methods.vpntk.latent import Latent
 from vpntk_dist.release.release import Release
-from vpntk_shards import open_shards, write_shards
+from vpntk_shards import decode_square, open_shards, write_shards
 
 QUICK = {"batch_size": 24, "bank": 8}
 
@@ -170,11 +172,18 @@ class Tints(DifferentiableGenerator):
         return (embedding - 1 + 0.1 * latent[:, :1]).sigmoid()[:, :, None, None].expand(-1, -1, 8, 8)
 
 
-def test_a_latent_prompt_yields_the_generators_images(release_of, tmp_path, monkeypatch):
+def test_a_stored_latent_model_yields_the_generators_images(release_of, tmp_path, monkeypatch):
     monkeypatch.setattr("support.Tints", Tints, raising=False)
-    fit(release_of("dp-merf"), tmp_path / "model", prompt="latent", generator="support:Tints", steps=40, **QUICK)
-    assert colours_are_right(tmp_path / "model", tmp_path / "synthetic") > 0.9
-    assert "Tints" not in (tmp_path / "model/model.json").read_text()
+    prompt = Latent({"classes": 3, "size": 8, "generator_key": "lost", "latent_dim": 2, "embedding_dim": 3})
+    prompt.embedding.copy_(3 * torch.eye(3))
+    fit(release_of("dp-merf"), tmp_path / "other", steps=0, **QUICK)
+    description = Model.load(tmp_path / "other").description | {"prompt": "latent"}
+    Model(prompt, description).save(tmp_path / "model", Release.load(release_of("dp-merf")), {})
+    with pytest.raises(UserError, match="--generator"):
+        sample(tmp_path / "model", tmp_path / "synthetic", count=3)
+    sample(tmp_path / "model", tmp_path / "synthetic", count=3, generator="support:Tints")
+    rows = open_shards(tmp_path / "synthetic").read(0)
+    assert all(decode_square(row.data, 8).mean((0, 1)).argmax() == row.label for row in rows)
 
 
 @pytest.mark.parametrize("size", [1, 13, 70])
@@ -189,8 +198,8 @@ def test_any_size_works_even_when_the_release_is_all_noise(size, shards, tmp_pat
     ("options", "message"),
     [
         ({"generator": "nonsense"}, "Unknown generator"),
-        ({"prompt": "painter"}, "cannot be fitted"),
-        ({"prompt": "latent"}, "differentiable"),
+        ({"prompt": "steered"}, "cannot be fitted"),
+        ({"prompt": "latent"}, "no longer offered"),
         ({"prompt": "critic"}, "pearl"),
         ({"lr": 0}, "--lr"),
         ({"engine": "other"}, "--engine"),

@@ -30,7 +30,7 @@ def added(tmp_path, monkeypatch):
 
 
 def use(monkeypatch, rounds):
-    monkeypatch.setattr(presets, "load_preset", lambda name: Preset(lambda setup: rounds, prompt="convnet", size=2))
+    monkeypatch.setitem(presets.PRESETS.entries, "vpntk", Preset(lambda setup: rounds, prompt="convnet", size=2))
 
 
 def chain(count):

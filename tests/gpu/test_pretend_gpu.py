@@ -31,6 +31,10 @@ def test_each_preset_goes_from_shards_to_samples(preset, cases):
         assert found["step"]["transfers"] == 0, "a CUDA graph cannot record this step"
 
 
+def test_nothing_in_the_descent_adds_with_atomics(cases):
+    assert cases["vpntk"]["unordered_in_sample"] == []
+
+
 def test_launches_and_host_operations_of_a_classifier_round_do_not_grow_with_the_rows(cases):
     found = cases["classifier_round"]
     assert "error" not in found, found["error"]

@@ -11,6 +11,7 @@ from sklearn.linear_model import LogisticRegression
 
 from vpntk_dist import embed, fit, sample
 from vpntk_dist.classifier.model import Classifier
+from vpntk_dist.methods.vpntk.canvas import Canvas
 from vpntk_dist.privacy.register import public_data
 from vpntk_dist.release.release import Release
 from vpntk_shards import decode_square, open_shards, write_shards
@@ -31,9 +32,9 @@ def digits(tmp_path_factory):
     return folder
 
 
-def released(digits, folder, preset, epsilon, extractor="none"):
+def released(digits, folder, preset, epsilon):
     with public_data():
-        embed(digits, folder / "release", epsilon=epsilon, preset=preset, size=SIDE, extractor=extractor, workers=0)
+        embed(digits, folder / "release", epsilon=epsilon, preset=preset, size=SIDE, extractor="none", workers=0)
     return folder / "release"
 
 
@@ -44,10 +45,10 @@ def score_of_classifier(release):
     return np.mean(votes.numpy() == DIGITS.target[IS_TEST])
 
 
-def score_of_samples(release, count=250, extractor=None, **options):
+def score_of_samples(release, **options):
     """That of a logistic regression on their pixels."""
-    fit(release, release.parent / "model", extractor=extractor, **options)
-    sample(release.parent / "model", release.parent / "synthetic", count=count, extractor=extractor)
+    fit(release, release.parent / "model", **options)
+    sample(release.parent / "model", release.parent / "synthetic", count=250)
     samples = list(open_shards(release.parent / "synthetic").read(0))
     pixels = np.stack([decode_square(found.data, SIDE)[..., 0].flatten() for found in samples]) / 255
     judge = LogisticRegression(C=0.3, max_iter=300).fit(pixels, [found.label for found in samples])
@@ -61,10 +62,35 @@ def test_images_keeps_its_floors(digits, tmp_path):
     assert score_of_samples(release, steps=2) > 0.65
 
 
-def test_vpntk_keeps_its_floor(digits, extractor, tmp_path):
-    """With an extractor of random weights, the samples score 0.90 to 0.92."""
-    release = released(digits, tmp_path, "vpntk", epsilon=10, extractor=extractor)
-    assert score_of_samples(release, count=80, extractor=extractor) > 0.75
+def stripes(count, side=64):
+    """Class 0 slants one way, and class 1 the other. They are too fine for the starting images to hold."""
+    rng = np.random.default_rng(0)
+    rows, columns = np.indices((side, side))
+    for number in range(count):
+        places = rows + (1 - 2 * (number % 2)) * columns
+        waves = np.sin(places * rng.uniform(1.8, 2.1) + rng.uniform(0, 2 * np.pi))
+        yield (128 + 60 * waves + rng.normal(0, 15, waves.shape)).clip(0, 255).astype(np.uint8)[..., None], number % 2
+
+
+def score_of_slants(model, out):
+    sample(model, out, count=16)
+    rows = open_shards(out).read(0)
+    x = np.stack([decode_square(row.data, 64)[..., 0] for row in rows]).astype(float)
+    falling, rising = x[:, 1:, 1:] - x[:, :-1, :-1], x[:, 1:, :-1] - x[:, :-1, 1:]
+    slants = np.log(rising.var((1, 2)) / falling.var((1, 2)))
+    return np.mean(slants * [2 * row.label - 1 for row in rows] > 0.2)
+
+
+def test_vpntk_keeps_a_floor_that_it_misses_without_its_descent(extractor, tmp_path, monkeypatch):
+    monkeypatch.setattr("vpntk_dist.methods.vpntk.pixels.EXAMPLES", 64)
+    (tmp_path / "shards").mkdir()
+    write_shards(stripes(500), tmp_path / "shards", ["rising", "falling"], grey=True)
+    with public_data():
+        embed(tmp_path / "shards", tmp_path / "release", epsilon=20, size=64, extractor=extractor, workers=0)
+    fit(tmp_path / "release", tmp_path / "model")
+    assert score_of_slants(tmp_path / "model", tmp_path / "descended") > 0.7
+    monkeypatch.setattr(Canvas, "step", lambda self: None)
+    assert score_of_slants(tmp_path / "model", tmp_path / "started") < 0.7
 
 
 @pytest.mark.parametrize(

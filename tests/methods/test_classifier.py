@@ -111,7 +111,7 @@ def test_recall_intervals_cover_the_truth_and_are_narrow(release):
 
 def test_a_dry_run_gives_a_verdict_for_each_class_and_epsilon(tmp_path):
     shards = make_shards(tmp_path / "shards", 90)
-    red = embed(shards, epsilon=0.1, size=8, dry_run=True)["classes"]["red"]
+    red = embed(shards, epsilon=0.1, preset="images", size=8, dry_run=True)["classes"]["red"]
     assert red["units"] == 30 and red["signal_to_noise"] > 0 and red["verdict"] == red["by_epsilon"][0]["verdict"]
     assert [row["epsilon"] for row in red["by_epsilon"]] == [0.1, 0.3, 1, 3, 10]
     assert red["by_epsilon"][-1]["verdict"] == "good" and red["images_needed"] > 30

@@ -83,7 +83,7 @@ def test_merge_refuses_copies_and_other_plans(sites, release_of, tmp_path):
 
 def test_embed_refuses_what_departs_from_the_plan_before_any_charge(sites, shards, tmp_path):
     planned, out = sites / "plan.json", tmp_path / "out"
-    plan(tmp_path / "grey.json", classes=CLASSES, epsilon=1, size=8, grey=True)
+    plan(tmp_path / "grey.json", classes=CLASSES, epsilon=1, preset="images", size=8, grey=True)
     reordered = make_shards(tmp_path / "reordered", classes=CLASSES[::-1])
     for message, source, options in [
         ("sets --epsilon to 50", shards, {"plan": planned, "epsilon": 1}),

@@ -38,7 +38,7 @@ def folder(tmp_path_factory):
     (folder / "shards").mkdir()
     write_shards(gratings(400), folder / "shards", ("flat", "upright"), grey=True)
     with public_data():
-        embed(folder / "shards", folder / "release", epsilon=1000, size=SIDE)
+        embed(folder / "shards", folder / "release", epsilon=1000, preset="images", size=SIDE)
     fit(folder / "release", folder / "model", steps=0)
     return folder
 

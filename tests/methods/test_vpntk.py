@@ -26,6 +26,7 @@ from vpntk_dist.engine.weights import save_random_extractor
 from vpntk_dist.methods.vpntk import tuning
 from vpntk_dist.methods.vpntk.canvas import Canvas
 from vpntk_dist.methods.vpntk.descent import canvas_sides, judging
+from vpntk_dist.methods.vpntk.goal import home_of
 from vpntk_dist.methods.vpntk.loss import Pass
 from vpntk_dist.methods.vpntk.resampling import moving, resampled, resizing
 from vpntk_dist.methods.vpntk.signals import Bands
@@ -119,15 +120,63 @@ def test_a_canvas_turns_down_only_the_bands_that_exceed_its_ceiling(channels):
     bands = Bands(16, **tuning.BAND_EDGES)
     images = 0.25 + random(2, channels, 16, 16) / 2
     own = bands.levels(images)[:, :channels].exp() / 16
-    canvas = Canvas(bands, 2, channels, momentum=0)
+    canvas = Canvas(bands, 2, channels, tuning.Tuning())
     canvas.load(images, own * 1.1)
     assert torch.allclose(canvas.pixels, images, atol=1e-5)
     canvas.load(images, own / 2)
     assert torch.allclose(bands.levels(canvas.pixels)[:, :channels].exp() / 16, own / 2, rtol=0.02)
 
 
+def test_a_prompt_that_nothing_asks_for_decays_and_grain_is_smoothed():
+    bands = Bands(32, **tuning.BAND_EDGES)
+    edge = 0.3 + 0.4 * (torch.arange(32) > 15).expand(1, 3, 32, 32)
+    grainy = edge + (random(1, 3, 32, 32) - 0.5) / 10
+
+    def moved(start, **changes):
+        canvas = Canvas(bands, 1, 3, replace(tuning.Tuning(), **changes))
+        canvas.load(start, 2 * bands.levels(grainy).exp() / 32)
+        canvas.pixels.data.copy_(grainy)
+        canvas.rates.fill_(0.05)
+        for _ in range(20):
+            canvas.step()
+        return (canvas.pixels - edge).diff(dim=2).std() / (grainy - edge).diff(dim=2).std()
+
+    assert moved(edge, smoothness=0, decay=2) < 0.3
+    assert moved(grainy, decay=0, colour_decay=0) < 0.8
+
+
+@pytest.mark.parametrize("is_aligned", [True, False])
+def test_only_aligned_images_get_their_outline_into_the_starts(is_aligned, extractor, tmp_path, monkeypatch):
+    monkeypatch.setattr("vpntk_dist.methods.vpntk.pixels.EXAMPLES", 12)
+    pattern = (random(32, 32, 1) > 0.5).byte() * 60
+    shifts = [(0, 0) if is_aligned else divmod(37 * number, 32) for number in range(150)]
+    rows = zip(pictures(150, size=32), shifts, strict=True)
+    images = ((image // 2 + pattern.roll(shift, (0, 1)).numpy(), label) for (image, label), shift in rows)
+    (tmp_path / "shards").mkdir()
+    write_shards(images, tmp_path / "shards", CLASSES)
+    with public_data():
+        embed(tmp_path / "shards", tmp_path / "release", epsilon=1e6, size=32, extractor=extractor, workers=0)
+    fit(tmp_path / "release", tmp_path / "model")
+    pull = Model.load(tmp_path / "model").prompt.tuning.pull
+    assert pull == tuning.ALIGNED_TUNING["pull"] if is_aligned else pull < 1.5 * tuning.Tuning.pull
+    samples, _ = drawn(tmp_path / "model", tmp_path / "set", side=32, effort=0.01)
+    likeness = torch.stack([samples.mean((0, 3)).flatten(), pattern.flatten()]).corrcoef()[0, 1]
+    assert (likeness > 0.5) == is_aligned
+
+
+def test_a_home_undoes_the_centring_of_its_class_means(release_of, shards):
+    release = Release.load(release_of("vpntk"))
+    feature_map = open_feature_map(release, Compute(CPU))
+    spec = next(view for view in release.recipe.views if view.name.startswith("mean("))
+    home = home_of(feature_map, spec, release.mean(spec.name)[0].float(), torch.ones(3))
+    images, labels = zip(*pictures(90), strict=True)
+    pixels = resize(torch.stack([torch.tensor(image) for image in images]).permute(0, 3, 1, 2) / 255, 8)
+    rows = feature_map.signals(pixels, [home.signal])[home.signal]
+    assert torch.cdist(rows, home.rows).argmin(1).tolist() == list(labels)
+
+
 def test_the_descent_lowers_the_loss_of_every_pass(model):
-    prompt = prepared(model, jitter=0, guidance=1, pull=1)
+    prompt = prepared(model, jitter=0, guidance=1, pull=1, smoothness=0)
     labels = torch.tensor([0, 0, 1, 1, 2, 2])
 
     def losses(effort):

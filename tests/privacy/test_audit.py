@@ -24,7 +24,8 @@ def two_rounds(monkeypatch):
     """A preset of few numbers, and only the canaries that the planted faults need."""
     canaries = neighbours.canaries
     kept = ("white", "black", "in several classes")
-    monkeypatch.setattr(presets, "load_preset", lambda name: Preset(lambda setup: TWO_ROUNDS, prompt="convnet"))
+    assert "two-rounds" in presets.PRESETS.names()
+    monkeypatch.setitem(presets.PRESETS.entries, "two-rounds", Preset(lambda setup: TWO_ROUNDS, prompt="convnet"))
     monkeypatch.setattr(neighbours, "canaries", lambda *shape: {name: canaries(*shape)[name] for name in kept})
 
 
@@ -73,6 +74,7 @@ def a_round_drawn_twice(patch):
 
 def a_resumed_run_draws_again(patch):
     patch.setattr(job.Job, "paid", lambda *_: None)
+    patch.setattr("vpntk_dist.commands.embed.jobs_of", lambda *_: [])
 
 
 def an_understated_sensitivity(patch):

@@ -7,14 +7,12 @@ import numpy as np
 import pytest
 import torch
 
-from support import CLASSES, charges, flat, make_reader, make_shards, pictures, sum_all_rounds
+from support import CLASSES, SMALL, charges, flat, make_reader, make_shards, pictures, sum_all_rounds
 from vpntk_dist import UserError, audit, embed, merge
 from vpntk_dist.engine.releasing import job
 from vpntk_dist.evaluation.evidence import evidence_html, gather_evidence
 from vpntk_dist.evaluation.membership import contributions, draw_candidates, true_positive_rate
 from vpntk_shards import open_shards, pack, write_folders, write_shards
-
-PAINTER = {"preset": "painter", "size": 8, "extractor": "none"}
 
 
 @pytest.fixture
@@ -23,14 +21,14 @@ def sets(tmp_path):
 
 
 def test_members_are_found_at_a_huge_epsilon_and_not_at_one(sets, tmp_path):
-    embed(sets["members"], tmp_path / "weak", epsilon=1e5, size=8, extractor="none")
+    embed(sets["members"], tmp_path / "weak", epsilon=1e5, budget=2e5, preset="images", size=8)
     found = audit(release=tmp_path / "weak", **sets, candidates=20)
     assert found.passed and found.candidates == {"members": 20, "others": 20}
     assert found.attacks["sums"]["true_positive_rate"] > 0.9 and found.attacks["classifier"]["bound"] == 1
     assert found.measured_noise_std == pytest.approx(found.noise_std, rel=0.05)
     assert "split off at random" in found.notes[0] and json.dumps(found, allow_nan=False)
     assert Path(found.report).stat().st_mode & 0o777 == 0o600 and len(charges(sets["members"])) == 1
-    embed(sets["members"], tmp_path / "strong", epsilon=1, **PAINTER)
+    embed(sets["members"], tmp_path / "strong", epsilon=1, **SMALL)
     found = audit(release=tmp_path / "strong", **sets)
     assert found.attacks["sums"]["bound"] == pytest.approx(0.0198, abs=1e-4) and found.attacks["sums"]["auc"] < 0.8
 
@@ -48,7 +46,7 @@ def test_the_candidates_add_up_to_the_sums_of_the_private_pass(preset, extractor
 
 def test_a_release_without_its_noise_fails(sets, tmp_path, monkeypatch):
     monkeypatch.setattr(job, "add_noise", lambda sums, std: sums)
-    embed(sets["members"], tmp_path / "release", epsilon=1, **PAINTER)
+    embed(sets["members"], tmp_path / "release", epsilon=1, **SMALL)
     found = audit(release=tmp_path / "release", **sets)
     assert found.passed is False and "ABOVE THE BOUND" in Path(found.report).read_text()
 
@@ -61,7 +59,7 @@ def test_persons_are_attacked_whole_and_a_site_is_found_in_a_merged_release(tmp_
         (tmp_path / "persons.csv").write_text("file,person\n" + "".join(rows))
         pack(folder, tmp_path / name, classes=CLASSES, persons=tmp_path / "persons.csv")
         if name != "others":
-            embed(tmp_path / name, tmp_path / f"{name}-release", epsilon=1e6, unit="person", **PAINTER)
+            embed(tmp_path / name, tmp_path / f"{name}-release", epsilon=1e6, unit="person", **SMALL)
     merge([tmp_path / "north-release", tmp_path / "south-release"], tmp_path / "both")
     for site in ("north", "south"):
         found = audit(release=tmp_path / "both", members=tmp_path / site, others=tmp_path / "others")
@@ -95,7 +93,7 @@ def test_mistakes_are_named(sets, tmp_path):
         "Name one with --release": sets,
         "needs --members": {"release": release, "others": sets["others"]},
         "--epsilon is for": {"release": release, **sets, "epsilon": 2},
-        "other classes": {"release": release, **sets, "members": renamed},
+        "not made from": {"release": release, **sets, "members": renamed},
         "the release lacks": {"release": release, **sets, "others": renamed},
         "not among them": {"release": release, **sets, "others": sets["members"], "synthetic": sets["others"]},
         "already exists": {"release": release, **sets, "out": sets["members"] / "manifest.json"},

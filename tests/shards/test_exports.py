@@ -101,8 +101,9 @@ def test_augmented_copies_that_name_no_original(packed):
 
 
 def test_versions_of_the_whole_set_side_by_side(packed, tmp_path):
-    (note,) = packed([f"{version}/{label}/0.png" for version in ("colour", "grey") for label in "ab"]).notes
-    assert note.endswith(f"pack {tmp_path}/in/colour alone.")
+    files = [f"{version}/{label}/0.png" for version in ("colour", "grey") for label in "ab"]
+    assert f"pack {tmp_path}/in/colour alone." in packed.refusal(files)
+    assert packed(files, classes=["colour", "grey"]).class_counts == [2, 2]
 
 
 def test_files_of_an_unknown_kind_are_named_unless_they_are_few(packed):
@@ -229,7 +230,8 @@ def test_several_tables_ask_for_a_choice(packed):
 @pytest.mark.parametrize("around", ["pets", "pets/pets"])
 def test_a_folder_around_the_classes(packed, around):
     files = [f"{around}/cat/0.png", f"{around}/dog/1.png"]
-    assert re.search(rf"only one class.*\(cat, dog\).*--classes, or pack \S+/in/{around}\.", packed(files).notes[0])
+    with pytest.raises(ShardError, match=rf"only one class.*\(cat, dog\), pack \S+/in/{around}\..*--classes"):
+        packed(files)
     assert packed(files, classes=["cat", "dog"]).class_counts == [1, 1]
     with pytest.raises(ShardError, match="the label 'dog'"):
         packed(files, classes=["cat"])

@@ -78,9 +78,7 @@ class Forecaster:
         self.census = census
         self.classes = reader.shards.manifest.classes
         self.recipe = _tried_recipe(reader.feature_map.recipe, len(self.classes))
-        self.feature_map = FeatureMap(self.recipe, len(self.classes), reader.feature_map.compute)
-        if self.recipe.extractor:
-            self.feature_map.extractor = reader.feature_map.extractor
+        self.feature_map = reader.feature_map.sibling(self.recipe)
         self.signals, self.labels = self._read(reader.batch_size)
 
     def by_class(self, guarantee: Guarantee) -> list[Json]:

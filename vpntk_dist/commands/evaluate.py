@@ -249,7 +249,7 @@ def judge_seconds(
 ) -> float:
     """About how long one rank takes to train the judge once and to score it, from a little work on blank images."""
     name, weights = choose_judge(options, seen)
-    model = weights and Pretrained(weights, Ranks(0, 1, device))
+    model = Pretrained(weights, Ranks(0, 1, device)) if weights else None
     seconds = 0.0
     if model:
         batch = torch.zeros(batch_size(device), model.side, model.side, 3)
@@ -263,7 +263,7 @@ def judge_seconds(
     blanks = _Blanks(train_images, model.side if model else side_from_scratch(name, size))
     with seeds.seeded(0, device):
         training = start_training(name, model, blanks, 2, 0, device)
-        return seconds + _seconds(lambda: next(training.steps), device) * training.count
+        return seconds + _seconds(lambda: next(training.steps), device) * training.length
 
 
 class _Blanks:

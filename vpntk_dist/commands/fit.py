@@ -13,6 +13,7 @@ from vpntk_dist.common import seeds
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.monitor import phase
 from vpntk_dist.common.ranks import Ranks
+from vpntk_dist.common.registry import PROMPTS
 from vpntk_dist.common.storage import Json, digest, read_json, require_new
 from vpntk_dist.common.tensors import Tensors, checksum, prefixed, under
 from vpntk_dist.engine.compute import Compute
@@ -92,7 +93,10 @@ def check_fit(options: FitOptions, preset: str) -> tuple[str, Settings]:
     """The prompt's name and its settings."""
     if options.engine == "deepspeed":
         read_config(options.deepspeed_config)
-    name = options.prompt or load_preset(preset).prompt
+    own = load_preset(preset).prompt
+    name = options.prompt or own
+    if name != own:
+        PROMPTS.require_offered(name)
     return name, load_prompt(name).defaults.overridden(options)
 
 
@@ -124,9 +128,9 @@ def _check_resumed(options: FitSettings, earlier: Model, release: Release) -> tu
         raise UserError(f"{options.resume} was fitted to another release. Give that one, or leave --resume out.")
     name = earlier.description["prompt"]
     before = earlier.settings
-    check_fit(replace(options, prompt=name), release.recipe.preset)
+    check_fit(replace(options, prompt=None), release.recipe.preset)
     settings = replace(before.overridden(options), seed=options.seed or before.seed)
-    changed = [fixed for fixed in ("seed", "bank", "kappa") if getattr(settings, fixed) != getattr(before, fixed)]
+    changed = [fixed for fixed in ("seed", "bank", "kappa") if vars(settings).get(fixed) != vars(before).get(fixed)]
     if options.prompt not in (None, name):
         changed.append("prompt")
     if changed:

@@ -70,8 +70,8 @@ class Extractor(nn.Module):
 
     def forward(self, images: Tensor, names: Collection[str], side: int | None = None) -> Tensors:
         """Outputs are in `dtype`, except that fp16 is widened where a gradient will come back through it."""
-        layers = sorted(int(name.removeprefix(LAYER)) for name in names if name != POOLED)
-        order = [f"{LAYER}{layer}" for layer in layers] + [POOLED] * (POOLED in names)
+        layers, pool = self.wanted(names)
+        order = [f"{LAYER}{layer}" for layer in layers] + [POOLED] * pool
 
         x = (resize(images, self.nearest_side(side)) - self.mean) / self.std
         scaled = self.dtype == torch.float16 and x.requires_grad
@@ -80,10 +80,15 @@ class Extractor(nn.Module):
 
         def network(x: Tensor) -> list[Tensor]:
             x = x.to(self.dtype).contiguous(memory_format=torch.channels_last)
-            pooled, maps = run(x, layers, POOLED in names)
+            pooled, maps = run(x, layers, pool)
             return maps if pooled is None else [*maps, pooled]
 
         return dict(zip(order, with_scaled_gradients(network, x) if scaled else network(x), strict=True))
+
+    @staticmethod
+    def wanted(names: Collection[str]) -> tuple[list[int], bool]:
+        """The names as `run` takes them."""
+        return sorted(int(name.removeprefix(LAYER)) for name in names if name != POOLED), POOLED in names
 
     def run(self, x: Tensor, layers: list[int], pool: bool) -> tuple[Tensor | None, list[Tensor]]:
         raise NotImplementedError

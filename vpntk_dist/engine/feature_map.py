@@ -75,7 +75,7 @@ class FeatureMap:
         passes: dict[tuple[str, int], list[Tap]] = {}
         for tap in filter(None, map(Tap.of, names)):
             passes.setdefault((tap.role, self.side_of(tap)), []).append(tap)
-        found = {}
+        found: Tensors = {}
         for (role, side), wanted in passes.items():
             outputs = self.extractor_of(role)(images, {tap.output for tap in wanted}, side)
             if POOLED in outputs:
@@ -119,6 +119,10 @@ class FeatureMap:
         """Run the extractors compiled from now on."""
         for role in self.outputs:
             self.extractor_of(role).use_compiled()
+
+    def maker(self, name: str) -> Signal:
+        """What computes a signal that the views depend on."""
+        return self._makers[name]
 
     def groups(self, spec: ViewSpec) -> int:
         return self.classes if spec.by_class else 1

@@ -55,18 +55,6 @@ class Objective(nn.Module):
         """Called with each step's embedding, after its loss has been differentiated."""
 
 
-class ImageObjective(Objective):
-    """A loss that embeds the images itself, since it asks more of them than the sums of the release's views."""
-
-    def __init__(self) -> None:
-        nn.Module.__init__(self)
-        self.shapes = {}
-
-    def embed(self, images: Tensor, labels: Tensor, noise: Tensor, weights: Tensor) -> Tensor:
-        """A weighted sum over the rows. `noise` is what the prompt was given for them."""
-        raise NotImplementedError
-
-
 def released_targets(release: Release, means: Tensors | None = None) -> Tensors:
     """Every view that a prompt can match. `means` replaces some noisy means, as with denoised ones."""
     targets = {}

@@ -33,7 +33,7 @@ FEATURE_ROWS = 2**14
 
 @dataclass(frozen=True)
 class Settings:
-    """Everything that the trained prompt depends on, besides the release. Each prompt has its own defaults."""
+    """Everything that the trained prompt depends on, besides the release. A prompt may add fields of its own."""
 
     steps: int
     #: Synthetic samples in one step, over all ranks. It is raised until each class has 2 in each part.
@@ -41,8 +41,7 @@ class Settings:
     lr: float
     loss: str = "mmd"
     optimizer: str = "adam"
-    #: The scale of a shift prompt, and the weight of the penalty on a prompt's norm.
-    kappa: float = 16.0
+    #: The weight of the penalty on a prompt's norm.
     alpha: float = 0.0
     seed: int = 0
     #: How many public images of each class are drawn from the generator, once.

@@ -47,9 +47,6 @@ def new_model(name: str, classes: int) -> Any:
     return model
 
 
-Pretrained = lambda weights, classes: new_model(str(weights.folder), classes)  # noqa: E731
-
-
 def usual_transform(config: dict[str, Any]) -> Callable[[Image.Image], Tensor]:
     """From an RGB image to uint8 [3, side, side], resized and cropped as a model's `pretrained_cfg` says."""
     from timm.data import create_transform, resolve_data_config
@@ -122,14 +119,17 @@ def real_images(folder: Path, classes: list[str]) -> list[tuple[Path, int]]:
     return found
 
 
-def decoded(data: bytes, fit: str) -> Image.Image:
-    """Upright, with three channels even if it is grey, and padded to a square if the private images were."""
+def decoded(data: bytes, reading: dict[str, Any]) -> Image.Image:
+    """Upright, with three channels, and grey or padded to a square if the private images were."""
     image = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
     if image.mode.startswith("I;16"):
         image = image.point(lambda level: level / 257 + 0.5)
-    image = image.convert("RGB")
+    image = image.convert("L" if reading.get("grey") else "RGB").convert("RGB")
+    fit = reading.get("fit", "crop")
     if fit == "pad" or (fit == "auto" and 5 * min(image.size) < 4 * max(image.size)):
-        return ImageOps.pad(image, (max(image.size), max(image.size)))
+        square = Image.new("RGB", (max(image.size), max(image.size)))
+        square.paste(image, ((square.width - image.width) // 2, (square.height - image.height) // 2))
+        return square
     return image
 
 
@@ -153,7 +153,7 @@ def main() -> None:
     transform = usual_transform(model.pretrained_cfg)
 
     def prepared(data: bytes) -> Tensor:
-        return transform(decoded(data, release.get("reading", {}).get("fit", "crop"))).permute(1, 2, 0)
+        return transform(decoded(data, release.get("reading", {}))).permute(1, 2, 0)
 
     def pixels_of(rows: Tensor) -> Tensor:
         return torch.stack([prepared(samples[row][0]) for row in rows])

@@ -5,7 +5,7 @@ All ranks share the reading, the feature extraction and the scoring. Rank 0 trai
 
 import tempfile
 import warnings
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -23,7 +23,7 @@ from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.storage import Json
 from vpntk_dist.engine.drawing.features_file import FeatureSet
 from vpntk_dist.engine.views import unit
-from vpntk_dist.engine.weights import Weights, find_weights
+from vpntk_dist.engine.weights import Weights
 from vpntk_dist.evaluation import cnn, finetune, resnet
 from vpntk_dist.evaluation.image_sets import (
     Rows,
@@ -36,12 +36,9 @@ from vpntk_dist.evaluation.image_sets import (
     whole_set,
 )
 from vpntk_dist.evaluation.pretrained import Pretrained
-from vpntk_dist.release.recipe import NO_EXTRACTOR, Recipe
+from vpntk_dist.release.recipe import Recipe
 from vpntk_shards import ShardSet
 
-PRETRAINED = "timm/resnet18.a1_in1k"
-OTHER_PRETRAINED = "timm/resnet50.a1_in1k"
-PROBE_SIDE = 96
 #: Without an extractor, `linear` takes pixels at this side or less.
 PIXEL_SIDE = 16
 #: The sides between which the networks that are trained from scratch take images.
@@ -136,7 +133,7 @@ class Judge:
         ranks = Ranks.alone()
         with seeds.seeded(seeds.derive(self.name, self.seed), ranks.device), seeds.repeatable():
             training = start_training(self.name, self.pretrained, spool, classes, self.seed, ranks.device)
-            with ranks.progress(self.name, training.count, "step") as progress:
+            with ranks.progress(self.name, training.length, "step") as progress:
                 for _ in training.steps:
                     progress.update()
         return training.network.eval().cpu()
@@ -190,7 +187,7 @@ class Training(NamedTuple):
     network: nn.Module
     #: Each turn of this trains the network by a step.
     steps: Iterator[object]
-    count: int
+    length: int
 
 
 def start_training(
@@ -231,20 +228,6 @@ def classifier_predictions(classifier: Classifier, classes: Sequence[str], test:
 
     rows = whole_set(test, pixel_batches(test, classifier.shape.size, ranks, probabilities), ranks)
     return Predictions(rows.values, class_indices(classes, test)[rows.labels], rows.places, classes)
-
-
-def unseen_model(seen: Collection[str | None]) -> str:
-    """A pretrained model to judge with, which is not among a release's extractors."""
-    return OTHER_PRETRAINED if PRETRAINED in seen else PRETRAINED
-
-
-def pretrained_weights(judge: str, extractor: str | None) -> Weights | None:
-    """What a judge of images starts from. None if it is trained from scratch."""
-    if judge == "finetune" and extractor == NO_EXTRACTOR:
-        raise UserError("--classifier finetune starts from a pretrained model. Leave --extractor none out.")
-    if judge not in ("linear", "finetune") or extractor == NO_EXTRACTOR:
-        return None
-    return find_weights(extractor or PRETRAINED)
 
 
 def linear_scores(train: Tensor, labels: Tensor, test: Tensor, classes: int) -> Tensor:

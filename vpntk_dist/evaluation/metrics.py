@@ -29,7 +29,7 @@ def score(scores: Tensor, labels: Tensor, classes: Sequence[str]) -> Json:
 
 
 def of_labels(confusion: Sequence[Sequence[Any]], labels: Mapping[str, str]) -> Json:
-    """`score`, where each class counts as its label. Rows of `confusion` hold no probabilities, so there is no AUROC."""
+    """`score`, where each class counts as its label. `confusion` holds no probabilities, so there is no AUROC."""
     names = list(dict.fromkeys(labels.values()))
     pairs = torch.tensor([[names.index(labels[truth]), names.index(labels[given])] for truth, given, _ in confusion])
     truths, given = pairs.repeat_interleave(torch.tensor([count for _, _, count in confusion]), 0).T

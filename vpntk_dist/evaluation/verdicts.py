@@ -38,7 +38,7 @@ WORTH_RULES = {
     "synthetic data": "Failed if no better than always naming the commonest class, or if balanced accuracy may be "
     f"chance. Good if it keeps {GOOD_SHARE:.0%} of real data's lead over chance in balanced accuracy.",
     "classifier": "The same rule, for the classifier that the release holds.",
-    "classes": f"Failed if a class is found no more often than by chance. Weak if under {GOOD_RECALL:.0%}, or untested.",
+    "classes": f"Failed if a class is found no better than by chance. Weak if under {GOOD_RECALL:.0%}, or untested.",
 }
 RULES = PRIVACY_RULES | WORTH_RULES
 
@@ -137,12 +137,16 @@ def _worth(scores: Json, classes: Sequence[str], balanced: bool) -> list[Line]:
         return [Line(UNMEASURED, "There are no labels to tell apart.")] * len(WORTH_RULES)
     if "synthetic" not in scores:
         return [Line(UNMEASURED, "There are no test images. Run again with --test.")] * len(WORTH_RULES)
+    if "intervals" not in scores["synthetic"]:
+        return [Line(UNMEASURED, "These scores have no intervals. Remove scores.json, and rerun.")] * len(WORTH_RULES)
     if (overlap := scores["synthetic"].get("overlap")) and overlap["images"] and not overlap["without"]:
         return [Line(UNMEASURED, "Every test image, or its person, is among the training images.")] * len(WORTH_RULES)
-    found = {name: apart(scores[name]) for name in ("synthetic", "real", "classifier") if name in scores}
+    found: Json = {name: apart(scores[name]) for name in ("synthetic", "real", "classifier") if name in scores}
     if columns := class_columns(classes):
         labels = dict(zip(classes, columns["label"], strict=True))
-        found = {name: of_labels(one["confusion"], labels) if "confusion" in one else one for name, one in found.items()}
+        found = {
+            name: of_labels(one["confusion"], labels) if "confusion" in one else one for name, one in found.items()
+        }
     real = found.pop("real")
     lines = {name: _against_real(one, real, balanced) for name, one in found.items()}
     return [lines["synthetic"], lines.get("classifier", Line(UNMEASURED, "This preset has none.")), _classes(found)]

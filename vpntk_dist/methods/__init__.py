@@ -16,12 +16,11 @@ VIEWS.add(_in("engine.ntk", {"ntk": "Ntk", "module-ntk": "ModuleNtk"}))
 
 # vpntk
 PRESETS.add(_in("methods.vpntk.rounds", {"vpntk": "VPNTK"}))
-SIGNALS.add(_in("methods.vpntk.older", {"textures": "Textures", "responses": "Responses"}))
 SIGNALS.add(_in("methods.vpntk.signals", {"statistics": "Statistics", "positions": "Positions", "bands": "BandShape"}))
+SIGNALS.add(_in("methods.vpntk.outline", {"outline": "Outline"}))
 PROMPTS.add(_in("methods.vpntk.pixels", {"pixels": "Pixels"}))
 PRESETS.add(_in("methods.vpntk.paper", {"paper": "PAPER"}))
 PROMPTS.add(_in("methods.vpntk.paper", {"shift": "Shift"}))
-PROMPTS.add(_in("methods.vpntk.latent", {"latent": "Latent"}))
 
 # classifier. Stored files call it the teacher.
 SIGNALS.add(_in("classifier.views", {"wavelets": "Wavelets", "centred": "Centred"}))
@@ -58,3 +57,5 @@ PRESETS.withdrawn |= _in("methods.painter.rounds", {"painter": "PAINTER"})
 SIGNALS.withdrawn |= _in("methods.painter.rounds", {"cosines": "Cosines", "spectrum": "Fine", "tints": "Tints"})
 SIGNALS.withdrawn |= _in("methods.painter.rounds", {"coarse": "Coarse", "style": "StyleSignal"})
 PROMPTS.withdrawn |= _in("methods.painter.prompt", {"painter": "Painter"})
+PROMPTS.withdrawn |= _in("methods.vpntk.latent", {"latent": "Latent"})
+SIGNALS.withdrawn |= _in("methods.vpntk.older", {"textures": "Textures", "responses": "Responses"})

@@ -146,8 +146,9 @@ def upgraded_model(description: Json) -> Json:
     return {"holds_public_images": has_bank} | description | {"config": config}
 
 
-def model_tensors(description: Json, tensors: Tensors) -> Tensors:
-    """Those that the prompt of an upgraded description has."""
+def model_tensors(description: Json, tensors: Tensors, blank: Tensors) -> Tensors:
+    """Those that the prompt of an upgraded description has. It has the `blank` ones before it is loaded."""
     if description["prompt"] != "pixels" or description["config"]["widths"]:
         return tensors
-    return {f"starts.{name}": own for name, own in tensors.items() if name == "bank" or name.startswith("sampler.")}
+    starts = {f"starts.{name}": own for name, own in tensors.items() if name == "bank" or name.startswith("sampler.")}
+    return starts | {name: own for name, own in blank.items() if name.startswith("guide.")}

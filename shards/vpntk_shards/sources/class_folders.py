@@ -206,7 +206,7 @@ def _empty_classes(root: Path, places: Iterable[_Place], options: Options) -> li
 
 
 def _doubts(root: Path, classes: Sequence[str], places: dict[Folders, _Place]) -> list[str]:
-    """Notes on guessed classes that may be none. Refuses a folder that is a split as likely as a class."""
+    """Notes on guessed classes that may be none. Refuses folders that are as likely to be something else."""
     within: dict[Folders, set[str]] = {}
     for path, place in places.items():
         within.setdefault(place.folders, set()).update(path[len(place.folders) :][:1])
@@ -222,16 +222,17 @@ def _doubts(root: Path, classes: Sequence[str], places: dict[Folders, _Place]) -
             notes.append(f"The folder {folders[-1]!r} is taken for a class. If it is a split, pack that folder alone.")
     shared = set.intersection(*within.values()) if len(within) > 1 else set()
     if len(shared) > 1 and all(subfolders == shared for subfolders in within.values()):
-        notes.append(
+        raise ShardError(
             f"Each class has the same folders within it ({', '.join(sorted(shared)[:10])}). If those are the classes, "
-            f"and the outer folders are versions of the same images, pack {root.joinpath(*min(within))} alone."
+            f"and the outer folders are versions of the same images, pack {root.joinpath(*min(within))} alone. "
+            "Otherwise declare the classes with --classes."
         )
     if len(classes) == 1 and len(places) > 1:
         common = os.path.commonpath(["/".join(path) for path in places])
         depth = len(Path(common).parts)
         inner = sorted({path[depth] for path in places if len(path) > depth})
-        notes.append(
+        raise ShardError(
             f"There is only one class, {classes[0]!r}. If the folders within it are the classes "
-            f"({', '.join(inner[:10])}), name them with --classes, or pack {root / common}."
+            f"({', '.join(inner[:10])}), pack {root / common}. Otherwise declare it with --classes."
         )
     return notes

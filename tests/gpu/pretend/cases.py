@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from gpu.pretend.counting import classifier_round
+from gpu.pretend.descent import UNORDERED
 from gpu.pretend.device import counts
 from support import make_shards
 from vpntk_dist import embed, fit, predict, sample
@@ -20,16 +21,10 @@ from vpntk_dist.engine.prompts import load_prompt
 from vpntk_dist.engine.releasing import preflight, reader
 from vpntk_dist.engine.releasing.presets import load_preset
 from vpntk_dist.engine.weights import save_random_extractor
+from vpntk_dist.methods.vpntk import pixels
 from vpntk_dist.release.release import Release
 from vpntk_kernels.launch import launch
 from vpntk_kernels.tiles import Tile
-
-#: Ops that add with atomics on CUDA, in an order that changes from run to run. They are reported, and allowed.
-UNORDERED = {
-    *("index_add", "index_add_", "scatter_add", "scatter_add_", "grid_sampler_2d_backward"),
-    *("_adaptive_avg_pool2d_backward", "upsample_bilinear2d_backward", "_upsample_bilinear2d_aa_backward"),
-    *("upsample_bicubic2d_backward", "reflection_pad2d_backward", "replication_pad2d_backward"),
-}
 
 
 def all_cases(folder):
@@ -56,6 +51,7 @@ def through_all_steps(preset, extractor, folder, card):
         mock.patch.object(Ranks, "alone", lambda: Ranks(0, 1, card)),
         mock.patch.object(Trainer, "accumulate", watched),
         mock.patch.object(reader, "CPU_LIMITS", reader.CPU_LIMITS._replace(cached_rows=8)),  # The interpreter is slow.
+        mock.patch.object(pixels, "EXAMPLES", 6),
         on_made_up_images(),
     ):
         common = dict.fromkeys(load_preset(preset).extractors, extractor) | {"backend": "triton", "batch_size": 6}
@@ -64,11 +60,14 @@ def through_all_steps(preset, extractor, folder, card):
         count = 1 + load_prompt(load_preset(preset).prompt).recordable
         fitted = fit(folder / "release", folder / "model", steps=count, bank=4, **common)
         effort = least_effort(fitted["prompt"])
+        before = counts.copy()
         drawn = sample(folder / "model", folder / "synthetic", count=6, effort=effort, backend="triton")
+        unordered = sorted(UNORDERED & set(counts - before))
         if "teacher_recall" in Release.load(folder / "release").describe():
             predict(folder / "release", shards, out=folder / "labels.csv", extractor=common.get("extractor"))
     step = steps[-1] if steps else None
-    return {"unreadable": made["private"]["unreadable"], "loss": fitted["loss"], "count": drawn["count"], "step": step}
+    found = {"unreadable": made["private"]["unreadable"], "loss": fitted["loss"], "count": drawn["count"]}
+    return found | {"step": step, "unordered_in_sample": unordered}
 
 
 @triton.jit

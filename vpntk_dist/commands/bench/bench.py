@@ -1,4 +1,4 @@
-"""`bench`: the kernels, the private pass and a step of `fit`, each beside its peers, every preset, and scaling."""
+"""`bench`: the kernels, the descent, the private pass and `fit`, each beside its peers; every preset; and scaling."""
 
 import logging
 import math
@@ -14,6 +14,7 @@ from torch.profiler import profile as profiling
 from torch.profiler import record_function
 
 from vpntk_dist.commands import command
+from vpntk_dist.commands.bench.descent import descent_rows
 from vpntk_dist.commands.bench.fitting import fit_steps
 from vpntk_dist.commands.bench.kernel import kernel_rows, rate, traced_kernels
 from vpntk_dist.commands.bench.presets import preset_rows, traced_preset
@@ -63,6 +64,9 @@ def bench(settings: BenchSettings) -> BenchResult:
         scratch = Path(folder)
         if "kernel" in settings.only and settings.profile and ranks.is_main:
             traced |= traced_kernels(ranks.device, quick)
+        if "descent" in settings.only:
+            logger.info("Timing the descent")
+            result["descent"] = ranks.main(lambda: descent_rows(ranks.device, quick, scratch / "descent"))
         if {"private-pass", "fit"}.intersection(settings.only):
             result |= _paper_parts(settings, given, ranks, scratch, traced)
         if "presets" in settings.only:
@@ -150,6 +154,8 @@ def save_plot(result: Json, path: Path) -> None:
         "{op}, {dtype}, n {n}, d {d}, {classes} classes: samples/s".format(**row): row["samples_per_s"]
         for row in result.get("kernel", [])
     }
+    for row in result.get("descent", []):
+        panels[f"descent at {row['size']} px: ms a step"] = {"vpntk": row["step_ms"], "limit": row["limit_ms"]}
     if "private_pass" in result:
         panels["private pass: images/s"] = result["private_pass"]["images_per_s"]
     if "fit" in result:

@@ -15,7 +15,7 @@ from vpntk_dist.engine.fitting.graphed import fastest_step
 from vpntk_dist.engine.fitting.training import Trainer
 from vpntk_dist.engine.ntk import Ntk
 from vpntk_dist.engine.prompts import Context
-from vpntk_dist.methods.vpntk.paper import Shift
+from vpntk_dist.methods.vpntk.paper import Shift, ShiftSettings
 from vpntk_dist.privacy.calibration import Guarantee
 from vpntk_dist.release.recipe import COUNT
 from vpntk_dist.release.release import Release
@@ -39,7 +39,7 @@ def fit_steps(feature_map: FeatureMap, batch_size: int | None = None) -> dict[st
     bank = torch.rand(classes, settings.bank, view.width, generator=rng)
 
     def trainer() -> Trainer:
-        prompt = Shift.from_bank(bank, settings.kappa).to(ranks.device)
+        prompt = Shift.from_bank(bank, ShiftSettings.kappa).to(ranks.device)
         return Trainer(prompt, prompt.objective(context), DdpEngine(prompt, settings, ranks), context)
 
     ours = fastest_step(trainer())

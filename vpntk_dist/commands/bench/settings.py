@@ -41,14 +41,14 @@ class UtilityOptions(Cached):
     )
 
 
-USUAL_PARTS = ("kernel", "private-pass", "fit", "presets")
+USUAL_PARTS = ("kernel", "descent", "private-pass", "fit", "presets")
 PARTS = (*USUAL_PARTS, "ntk", "scaling")
 #: Scaling compares a run with one on a quarter of this many images.
 LEAST_IMAGES = 32
 
 
 class BenchSettings(UtilityOptions, Command):
-    """Measure the kernels, the private pass, fit, every preset and the scaling; or the accuracy on public data sets."""
+    """Measure the kernels, the descent, the private pass, fit, every preset and scaling; or accuracy on public sets."""
 
     function = "vpntk_dist.commands.bench.bench:bench"
     on_all_ranks = True
@@ -89,6 +89,7 @@ class BenchResult(Result):
     plot: str
     #: One for each part that ran.
     kernel: list[dict[str, Any]] | None
+    descent: list[dict[str, Any]] | None
     private_pass: dict[str, Any] | None
     fit: dict[str, Any] | None
     presets: list[dict[str, Any]] | None

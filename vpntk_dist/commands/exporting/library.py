@@ -70,7 +70,7 @@ def _save_timm(model: Any, side: int, classes: Sequence[str], folder: Path) -> N
     shape = (3, side, side)
     model.pretrained_cfg |= {"input_size": shape, "test_input_size": shape, "crop_pct": 1.0, "test_crop_pct": 1.0}
     model.pretrained_cfg |= {"crop_mode": "center", "interpolation": "bilinear"}
-    save_for_hf(model, folder, {"label_names": list(classes)}, safe_serialization=True)
+    save_for_hf(model, str(folder), {"label_names": list(classes)}, safe_serialization=True)
 
 
 def _save_transformers(model: Any, side: int, mean: Tensor, std: Tensor, folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""`demo`: every step on scikit-learn's bundled digits, with no download."""
+"""`demo`: every step on scikit-learn's bundled digits."""
 
 from pathlib import Path
 
@@ -6,27 +6,32 @@ import numpy as np
 from sklearn.datasets import load_digits
 
 from vpntk_dist.commands import command, run_folder
+from vpntk_dist.commands.dry_run import QUICK_SIDE
 from vpntk_dist.commands.run.output_folder import claimed
 from vpntk_dist.commands.run.run import run
 from vpntk_dist.commands.run.settings import DemoSettings, RunResult
 from vpntk_dist.common.ranks import Ranks
-from vpntk_dist.common.storage import new_folder
+from vpntk_dist.common.storage import Json, new_folder
 from vpntk_dist.privacy.register import public_data
 from vpntk_shards import write_folders
 
 CLASSES = [str(digit) for digit in range(10)]
 #: There are only about 140 training images of each digit, so the noise at ε = 1 would drown them.
 EPSILON = 10.0
-COUNT = 5000
 SIDE = 16
-TEST_FRACTION = 0.2
+TEST_FRACTION = 0.1
+#: By preset, what keeps the demo within five minutes on two cores.
+BRIEF: dict[str, Json] = {
+    "vpntk": {"count": 100, "extractor_size": QUICK_SIDE, "also_judge": ["none"]},
+    "images": {"count": 5000, "extractor": "none"},
+}
 #: The level of white in scikit-learn's digits.
 _WHITE = 16
 
 
 @command(DemoSettings)
 def demo(settings: DemoSettings) -> RunResult:
-    """Treat the 1,797 digits as private, and `run` the `images` preset on them, without an extractor."""
+    """Treat the 1,797 digits as private, and `run` a small study on them."""
     out = Path(settings.out)
     source = out / "private" / "digits"
 
@@ -43,12 +48,12 @@ def demo(settings: DemoSettings) -> RunResult:
             source,
             out,
             epsilon=EPSILON,
-            count=COUNT,
+            preset=settings.preset,
             classes=CLASSES,
             test_fraction=TEST_FRACTION,
             size=SIDE,
-            extractor="none",
             fidelity=0,
+            **BRIEF[settings.preset],
         )
 
 

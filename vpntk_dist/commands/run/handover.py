@@ -76,7 +76,7 @@ python {SCRIPT} synthetic --out tuned --test REAL
 """
 
 
-def write_run_readme(public: Path, custodian: Custodian, judging: EvaluateOptions | None = None) -> None:
+def write_run_readme(public: Path, custodian: Custodian, judging: EvaluateOptions) -> None:
     """`judging` are the options of the run's `finetune` judge, which become the defaults of the script."""
     release = read_json(public / "release" / "release.json", "release")
     guarantee = stated_guarantee(release, public / "release")
@@ -86,7 +86,7 @@ def write_run_readme(public: Path, custodian: Custodian, judging: EvaluateOption
     if kind != "features.json":
         sections.append(_WITH_DATASETS)
     if kind != "features.json" and len(release["classes"]) > 1:
-        _write_script(public, release, judging or EvaluateOptions())
+        _write_script(public, release, judging)
         files[SCRIPT] = "trains a network on them"
         sections.append(_TRAINING)
     if (public / "classifier").exists():

@@ -53,7 +53,7 @@ def check_publishing(chain: Chain, shards: str | Path, real: str | Path | None, 
         )
     if paid_jobs(test):
         return
-    if judge := chain.steps.evaluate.extractor:
+    if (judge := chain.steps.evaluate.extractor) and Path(judge).is_dir():
         require_public_weights(judge, options.weights_are_public)
     ledger = find_ledger(test, Budgeted(budget=options.budget), guarantee, write=False)
     if not chain.is_paid(shards) and ledger.path == find_ledger(train, options, options.guarantee(), False).path:

@@ -21,7 +21,10 @@ from vpntk_dist.engine.drawing.set_formats import require_room
 from vpntk_dist.engine.feature_map import FeatureMap
 from vpntk_dist.engine.prompts import load_prompt
 from vpntk_dist.engine.releasing.rounds import rehearse
+from vpntk_dist.engine.weights import find_weights
 from vpntk_dist.generators import load_generator
+from vpntk_dist.release.recipe import NO_EXTRACTOR, Recipe
+from vpntk_dist.release.release import Release
 from vpntk_shards import open_shards
 
 logger = logging.getLogger("vpntk")
@@ -72,7 +75,7 @@ def rehearse_steps(shards: str | Path, steps: Steps, scratch: Path, scored: bool
         ranks.main(partial(require_writable, Path(str(folder))))
     ranks.main(lambda: require_room(scratch / "model", scratch, steps.sample.count))
     if scored:
-        ranks.main(lambda: _check_scoring(steps))
+        ranks.main(lambda: _check_scoring(steps, Release.load(scratch / "release").recipe))
 
 
 def brief_fit(steps: Steps, count: int) -> Json:
@@ -80,8 +83,11 @@ def brief_fit(steps: Steps, count: int) -> Json:
     return replace(steps.fit, steps=count, bank=2, cache=None, tensorboard=None).keywords()
 
 
-def _check_scoring(steps: Steps) -> None:
+def _check_scoring(steps: Steps, recipe: Recipe) -> None:
+    judging = steps.evaluate
     if makes_images(steps):
-        check_judge(steps.evaluate)
-    elif steps.evaluate.size not in (None, steps.embed.size):
-        raise UserError("Feature vectors are scored at the size of their release. Give evaluate no other size.")
+        check_judge(judging, recipe.extractors)
+    elif judging.size not in (None, recipe.size) or judging.extractor == NO_EXTRACTOR:
+        raise UserError("Feature vectors are scored in their release's space. Give evaluate no other size or model.")
+    elif judging.extractor and recipe.extractor:
+        find_weights(judging.extractor, recipe.extractor.sha256)

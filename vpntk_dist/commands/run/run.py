@@ -17,8 +17,8 @@ from vpntk_dist.commands.run.estimate import estimate, in_words, say_time_left
 from vpntk_dist.commands.run.handover import write_run_readme
 from vpntk_dist.commands.run.inputs import Inputs, is_packed
 from vpntk_dist.commands.run.output_folder import claimed
-from vpntk_dist.commands.run.rehearsal import prompt_of
 from vpntk_dist.commands.run.publishing import check_publishing
+from vpntk_dist.commands.run.rehearsal import prompt_of
 from vpntk_dist.commands.run.scoring import Scoring
 from vpntk_dist.commands.run.settings import RunResult, RunSettings
 from vpntk_dist.common import seeds
@@ -28,14 +28,14 @@ from vpntk_dist.common.storage import Json, read_json, write_json
 from vpntk_dist.engine.drawing.card import Custodian, write_card
 from vpntk_dist.engine.prompts import load_prompt
 from vpntk_dist.engine.releasing.presets import load_preset
-from vpntk_dist.evaluation.report import read_test_counts, write_report
 from vpntk_dist.evaluation.overlap import apart
+from vpntk_dist.evaluation.report import read_test_counts, write_report
 from vpntk_dist.evaluation.verdicts import verdict_on
 from vpntk_dist.privacy.calibration import Guarantee
 from vpntk_dist.privacy.ledger_search import find_ledger
 from vpntk_dist.privacy.options import Budgeted
-from vpntk_dist.release.recipe import NO_EXTRACTOR
 from vpntk_dist.privacy.unfinished import paid_jobs
+from vpntk_dist.release.recipe import NO_EXTRACTOR
 from vpntk_dist.release.release import Release
 from vpntk_shards import open_shards
 
@@ -124,12 +124,12 @@ def _run(
     # So that a recipient who draws more, with whichever seed, gets new images.
     chain.sample(seed=seeds.derive("hand-over", chain.steps.sample.seed))
     ranks.main(lambda: _hand_over_classifier(chain))
-    ranks.main(lambda: _write_pages(chain, settings))
+    ranks.main(lambda: _write_pages(chain))
     with ExitStack() as stack:
         scoring = Scoring(chain, settings, shards, test, stack)
         if publishing := settings.guarantee_of_scores():
             scoring.publish(publishing)
-            ranks.main(lambda: _write_pages(chain, settings))
+            ranks.main(lambda: _write_pages(chain))
         logger.info("%s is complete. What follows is for the private report, and changes nothing in it.", public)
         if test:
             say_time_left(costs, "judges")
@@ -194,7 +194,7 @@ def _export(chain: Chain, folder: Path) -> None:
         export(folder / RELEASE, folder / CLASSIFIER, extractor=steps.fit.extractor, balanced=steps.sample.balanced)
 
 
-def _write_pages(chain: Chain, settings: RunSettings) -> None:
+def _write_pages(chain: Chain) -> None:
     """The public README, report and card. The custodian's words are kept until a rerun gives others."""
     public = chain.inputs.out / "public"
     synthetic = chain.place(SYNTHETIC)
@@ -207,7 +207,7 @@ def _write_pages(chain: Chain, settings: RunSettings) -> None:
         found = inspect(synthetic)
         write_card(synthetic, found["release"], found["count"], is_packed(synthetic), custodian)
     write_report(public / REPORT, chain.place(MODEL), synthetic, _counts(chain))
-    write_run_readme(public, custodian)
+    write_run_readme(public, custodian, chain.steps.evaluate)
 
 
 def _counts(chain: Chain) -> Json | None:

@@ -95,7 +95,7 @@ class Scoring:
         return self._evaluated(options).of_synthetic()
 
     def _evaluated(self, options: EvaluateOptions) -> Evaluation:
-        sets = {"test": str(self.test), "train": self.shards}
+        sets: Json = {"test": str(self.test), "train": self.shards}
         judging = EvaluateSettings(self.chain.place(SYNTHETIC), **sets, **options.keywords())
         return Evaluation(judging, self.ranks, self._stack)
 

@@ -117,9 +117,9 @@ def make_card(folder: Path, custodian: Custodian) -> None:
 
 # Differentially private synthetic images
 
-{custodian.introduction()}These {about["count"]:,} images of {about["size"]} px were made with vpntk from one noisy release of
-private images, which are not here. The guarantee is ε = {release["epsilon"]:g} at δ = {release["delta"]:g} for each
-{release["unit"]}. `PRIVACY.md` says what that means, and what it leaves out.
+{custodian.introduction()}These {about["count"]:,} images of {about["size"]} px were made with vpntk
+from one noisy release of private images, which are not here. The guarantee is ε = {release["epsilon"]:g} at
+δ = {release["delta"]:g} for each {release["unit"]}. `PRIVACY.md` says what that means, and what it leaves out.
 
 ## Loading it
 

@@ -34,7 +34,8 @@ class Model:
     @property
     def settings(self) -> Settings:
         stored = self.description["settings"]
-        return Settings(**{field.name: stored[field.name] for field in fields(Settings) if field.name in stored})
+        kind = type(self.prompt.defaults)
+        return kind(**{field.name: stored[field.name] for field in fields(kind) if field.name in stored})
 
     @property
     def holds_public_images(self) -> bool:
@@ -68,7 +69,7 @@ class Model:
         tensors = read_tensors(Path(folder) / TENSORS)
         try:
             prompt = kind(description["config"])
-            prompt.load_state_dict(model_tensors(description, tensors))
+            prompt.load_state_dict(model_tensors(description, tensors, prompt.state_dict()))
         except (KeyError, TypeError, RuntimeError):
             raise UserError(f"The tensors in {folder} do not match its description. Restore it from a copy.") from None
         return Model(prompt.eval(), description)

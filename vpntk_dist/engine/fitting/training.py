@@ -18,7 +18,7 @@ from vpntk_dist.common.monitor import phase
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.tensors import Tensors, prefixed, read_tensors, under, write_tensors
 from vpntk_dist.engine.fitting.ddp_engine import Engine
-from vpntk_dist.engine.objective import ImageObjective, Objective
+from vpntk_dist.engine.objective import Objective
 from vpntk_dist.engine.prompts import Context, Prompt
 
 logger = logging.getLogger("vpntk")
@@ -102,12 +102,9 @@ class Trainer:
     def _embed(self, rows: range, noise: Callable[[range], Tensor]) -> Tensor:
         own = slice(rows.start, rows.stop)
         labels = self.labels[own]
-        drawn = noise(rows)
-        output = self.engine.forward(labels, drawn).float()
+        output = self.engine.forward(labels, noise(rows)).float()
         if self.prompt.output == "images":
             self.latest = output.detach()
-        if isinstance(self.objective, ImageObjective):
-            return self.objective.embed(output, labels, drawn, self.weights[own])
         signals = self.prompt.signals(output, self.feature_map, self.specs)
         parts = (self.parts[own], self.settings.parts)
         sums = self.feature_map.sums(

@@ -32,7 +32,7 @@ def load_preset(name: str) -> Preset:
 def make_recipe(
     name: str, size: int | None, extractor: str | None, seed: int, **facts: Any
 ) -> tuple[Recipe, Weights | None]:
-    """Resolve the options. `facts` are `extractor_size`, the other extractors by role, and the other fields of `Setup`."""
+    """`facts` are `extractor_size`, the other extractors by role, and the other fields of `Setup`."""
     return resolve(name, load_preset(name), size, extractor, seed, **facts)
 
 

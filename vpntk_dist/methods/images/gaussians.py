@@ -73,6 +73,8 @@ class Gaussians(nn.Module):
         traits, log_distance, leading = coordinates.split([self.traits, 1, self.leading], 1)
         distance = (DISTANCE_SPREAD * log_distance).exp()
         back = (self.directions * self.deviations).T
-        main = self.means[labels].index_add(1, self.chosen, distance * leading @ back[first])
-        rest = (white * self.amplitudes).index_add(1, self.chosen, turned[:, others] @ back[others])
+        main = self.means[labels]
+        main[:, self.chosen] += distance * leading @ back[first]
+        rest = white * self.amplitudes
+        rest[:, self.chosen] += turned[:, others] @ back[others]
         return Drawn(traits, main, distance * rest, self.spread[labels])

@@ -23,7 +23,9 @@ _VIEWS = [
     ViewSpec("stage3", "moments", 0.03, "stage3", by_class=False, options={"grid": 4}),
 ]
 _ROUNDS = [[view for view in _VIEWS if not view.centre], [view for view in _VIEWS if view.centre]]
-PAINTER = Preset(lambda setup: _ROUNDS, prompt="painter", extractor="timm/resnet18.a1_in1k", most_classes=200)
+PAINTER = Preset(
+    lambda setup: _ROUNDS, prompt="painter", extractor="timm/resnet18.a1_in1k", most_classes=200, feeds_at_size=True
+)
 
 
 class Cosines(Signal):

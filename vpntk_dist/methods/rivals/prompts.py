@@ -51,7 +51,7 @@ class Convnet(Prompt):
     @classmethod
     def start(cls, context: Context) -> Self:
         if context.generator:
-            raise UserError("This prompt is a generator of its own. Leave --generator out, or add --prompt latent.")
+            raise UserError("This prompt is a generator of its own. Leave --generator out.")
         return cls({"classes": len(context.release.classes), "size": context.release.recipe.size})
 
     def forward(self, labels: Tensor, noise: Tensor) -> Tensor:

@@ -56,9 +56,8 @@ class Octave:
         self._step = as_graph(canvas.step, device)
 
     def period(self, own: Pass) -> int:
-        """A transformer costs several times what the rest do, and so does a pass far above the canvas's side."""
-        is_costly = not own.is_convolutional or own.side > 2 * self.canvas.side
-        return self._tuning.period if is_costly else 1
+        """A transformer costs several times what a convolutional network does."""
+        return 1 if own.is_convolutional else self._tuning.period
 
     def descend(self, labels: Tensor, rates: Tensor, steps: int) -> Iterator[Tensor]:
         """Move the canvas from what was loaded, and give the loss at each step. `rates` is by band."""
@@ -100,9 +99,9 @@ class Descent:
         self, images: Tensor, ceiling: Tensor, labels: Tensor, effort: float, report: Callable[..., None]
     ) -> Tensor:
         """From starting images to those of the last octave."""
-        steps = [self._steps(number, effort) for number in range(len(self.octaves))]
+        steps = max(1, round(self._tuning.steps * effort))
         # A step's time grows about as the canvas's side does.
-        work = sum(own * octave.canvas.side for own, octave in zip(steps, self.octaves, strict=True))
+        work = steps * sum(octave.canvas.side for octave in self.octaves)
         done = 0
         earlier_bands = 0
         for number, octave in enumerate(self.octaves):
@@ -110,13 +109,9 @@ class Descent:
             canvas.load(images, ceiling)
             rates = torch.full_like(canvas.rates, self._tuning.rate)
             rates[:earlier_bands] *= self._tuning.settling**number
-            for loss in octave.descend(labels, rates, steps[number]):
+            for loss in octave.descend(labels, rates, steps):
                 done += canvas.side
                 report(done / work, loss=loss)
             images = canvas.pixels.detach()
             earlier_bands = canvas.bands - 1  # The last lay partly beyond this canvas.
         return images.clone()
-
-    def _steps(self, octave: int, effort: float) -> int:
-        usual = self._tuning.steps
-        return max(1, round(usual[min(octave, len(usual) - 1)] * effort))

@@ -4,9 +4,12 @@ The noise is the same in every direction, and the signal lies in few. So each me
 which some starting images vary, and Wiener's filter shrinks it there, in groups. Those images come from the release.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
+from vpntk_dist.classifier.views import Centred
 from vpntk_dist.common.tensors import Tensors
 from vpntk_dist.engine.feature_map import FeatureMap, signal_names
 from vpntk_dist.engine.fitting.denoise import cosine_basis, shrink_classes, spectral_groups
@@ -20,6 +23,18 @@ from vpntk_dist.release.release import Release
 _FIRST_GROUP = 8
 #: The examples that an extractor gets at once.
 _BATCH = 16
+#: Noise must not make the rows' distance from their centre seem less than this.
+_LEAST_RADIUS = 0.1
+
+
+class Home(NamedTuple):
+    """Centred rows have norm 1, so they cannot show how far an image strays. The rows before the centring do."""
+
+    signal: str
+    #: [classes, dim]: that signal's class means.
+    rows: Tensor
+    #: [classes]: what an image's squared distance from them counts for.
+    weights: Tensor
 
 
 def matched_views(feature_map: FeatureMap) -> list[ViewSpec]:
@@ -40,6 +55,22 @@ def site_maps(release: Release, shared: FeatureMap) -> list[FeatureMap]:
 def is_map(feature_map: FeatureMap, spec: ViewSpec) -> bool:
     """Whether a view keeps the places of things."""
     return len(feature_map.views[spec.name].shape) == 3
+
+
+def home_of(feature_map: FeatureMap, spec: ViewSpec, goal: Tensor, weights: Tensor) -> Home | None:
+    """Undo the two centrings of a mean. The weights are divided by the usual squared distance.
+
+    Unit rows that lie at about r from the first centre, in directions whose mean is the second, have
+    1 = ‖first‖² + 2r·⟨first, second⟩ + r².
+    """
+    signal = feature_map.maker(spec.signal)
+    if not isinstance(signal, Centred) or not isinstance(feature_map.views[spec.name], Mean):
+        return None
+    first, second = signal.standardiser.centres
+    along = first @ second
+    radius = ((along.square() + 1 - first @ first).clamp_min(0).sqrt() - along).clamp_min(_LEAST_RADIUS)
+    directions = second + (1 - second @ second).clamp_min(0).sqrt() * goal
+    return Home(signal.spec.needs[0], first + radius * directions, weights / radius.square())
 
 
 @torch.no_grad()

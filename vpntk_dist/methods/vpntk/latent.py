@@ -1,17 +1,14 @@
-"""Prompts on a differentiable generator's latent and class embedding, so that the output is its image."""
-
-import secrets
-from typing import Self
+"""For stored models: prompts on a differentiable generator's latent and class embedding."""
 
 import torch
 from torch import Tensor, nn
 
 from vpntk_dist.common import local_names
 from vpntk_dist.common.errors import UserError
-from vpntk_dist.common.storage import Json, digest
+from vpntk_dist.common.storage import Json
 from vpntk_dist.engine.extractors import resize
-from vpntk_dist.engine.prompts import Context, Prompt, Settings
-from vpntk_dist.generators import DifferentiableGenerator, load_generator, map_labels
+from vpntk_dist.engine.prompts import Prompt, Settings
+from vpntk_dist.generators import DifferentiableGenerator, load_generator
 
 #: The embedding's shift is relative to the embedding's own size, or to this if that is less.
 _LEAST_SIZE = 1e-3
@@ -34,27 +31,15 @@ class Latent(Prompt):
         self.register_buffer("embedding", torch.zeros_like(self.embedding_shift.data))
         self._frozen: list[DifferentiableGenerator] = []  # In a list, so that its weights are not taken for ours.
 
-    @classmethod
-    def start(cls, context: Context) -> Self:
-        name = context.generator or ""
-        size = context.release.recipe.size
-        classes = len(context.release.classes)
-        generator = context.ranks.each(lambda: _differentiable(name, context.ranks.device, size))
-        embedding = generator.embed(context.ranks.each(lambda: map_labels(generator, classes, context.settings.seed)))
-        key = context.ranks.main(lambda: _key(name))
-        shapes = {"latent_dim": generator.latent_dim, "embedding_dim": generator.embedding_dim}
-        prompt = cls({"classes": classes, "size": size, "generator_key": key, **shapes})
-        prompt.embedding = embedding.detach().float().cpu()
-        prompt._frozen = [generator]
-        return prompt
-
     def attach(self, generator: str | None, device: torch.device) -> None:
         name = generator or local_names.recall(f"generator {self.config['generator_key']}")
         if name is None:
             raise UserError("This model prompts a generator that it does not hold. Name it with --generator.")
-        self._frozen = [_differentiable(name, device, self.config["size"])]
-        if (self._frozen[0].latent_dim, self._frozen[0].embedding_dim) != (self.noise_dim, self.embedding.shape[1]):
+        found = load_generator(name, device, self.config["size"])
+        widths = self.noise_dim, self.embedding.shape[1]
+        if not isinstance(found, DifferentiableGenerator) or (found.latent_dim, found.embedding_dim) != widths:
             raise UserError(f"The model was not fitted on {name}. Name the --generator that fit was given.")
+        self._frozen = [found]
 
     def forward(self, labels: Tensor, noise: Tensor) -> Tensor:
         latent = noise * self.latent_log_scale.exp()[labels] + self.latent_shift[labels]
@@ -66,20 +51,3 @@ class Latent(Prompt):
 
     def micro_batch(self, device: torch.device) -> int:
         return _GPU_BATCH if device.type == "cuda" else _CPU_BATCH
-
-
-def _differentiable(name: str, device: torch.device, size: int) -> DifferentiableGenerator:
-    generator = load_generator(name, device, size) if name else None
-    if not isinstance(generator, DifferentiableGenerator):
-        raise UserError(
-            "--prompt latent needs a differentiable --generator, such as icgan:PATH. Or leave --prompt out."
-        )
-    return generator
-
-
-def _key(name: str) -> str:
-    """A random name for `name` on this machine. A hash would let a reader test guesses of the path."""
-    key = local_names.recall(f"key {digest(name)}") or secrets.token_hex(16)
-    local_names.remember(f"key {digest(name)}", key)
-    local_names.remember(f"generator {key}", name)
-    return key

@@ -1,12 +1,14 @@
 """The loss, which has one form for every view of every extractor at every side:
 
-    L = Σ_views Σ_classes n_y · ‖mean of the view over the block's n_y images of class y − its goal‖²
+    L = Σ_views Σ_classes (n_y · ‖mean of the view over the block's n_y images of class y − its goal‖²
+                           + w · Σ_images ‖the image's own row − the class's mean row‖²)
 
+Positions are long rows of norm 1, for which the second term is the same as a longer goal, and is computed so.
 It is cut into passes: the views that one extractor gives at one side.
 """
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -16,7 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from vpntk_dist.common.tensors import Tensors
 from vpntk_dist.engine.feature_map import FeatureMap, signal_names
 from vpntk_dist.engine.signals import taps
-from vpntk_dist.methods.vpntk.goal import matched_views
+from vpntk_dist.methods.vpntk.goal import Home, matched_views
 from vpntk_dist.release.recipe import PIXELS, ViewSpec
 
 
@@ -29,6 +31,8 @@ class Site:
     shares: Tensor
     #: By view, [classes, dim].
     goals: Tensors
+    #: By view, for those of centred rows.
+    homes: dict[str, Home]
 
 
 @dataclass(frozen=True)
@@ -48,19 +52,26 @@ class Pass:
         """Of images [n, 1 or 3, side, side]."""
         shared = self.sites[0].feature_map
         names = signal_names(self.views)
-        # On so few tokens, a CPU's fused attention takes longer for its backward pass than all the products do.
-        with sdpa_kernel(SDPBackend.MATH) if images.device.type == "cpu" else nullcontext():
+        with fastest_attention(images.device):
             known = shared.derive({PIXELS: images}, shared.nearest(names, 0))
         weights = images.new_ones(len(images))
         counts = (labels == torch.arange(shared.classes, device=labels.device)[:, None]).float().sum(1, keepdim=True)
         distances = []
+        strays = []
         for site in self.sites:
             signals = site.feature_map.derive(known, names)
             sums = site.feature_map.sums(self.views, signals, labels, weights, surrogate=self.surrogate)
             for view, own in sums.items():
                 misses = own.addcmul(counts, site.goals[view], value=-1)
                 distances.append(site.shares * misses.square().sum(1, keepdim=True))
-        return (torch.stack(distances) / counts.clamp_min(1)).sum()
+                if home := site.homes.get(view):
+                    strays.append(home.weights[labels] @ (known[home.signal] - home.rows[labels]).square().sum(1))
+        return torch.stack([(torch.stack(distances) / counts.clamp_min(1)).sum(), *strays]).sum()
+
+
+def fastest_attention(device: torch.device) -> AbstractContextManager[object]:
+    """On so few tokens, a CPU's fused attention takes longer for its backward pass than all the products do."""
+    return sdpa_kernel(SDPBackend.MATH) if device.type == "cpu" else nullcontext()
 
 
 def passes(sites: Sequence[Site], surrogate: float) -> list[Pass]:

@@ -63,7 +63,7 @@ def rounds(setup: Setup) -> list[Round]:
     covariance = ViewSpec("covariance", "outer", 0.1, "features_centred", centre="features", by_class=False, gain=gain)
     ntk = ViewSpec("ntk", "ntk", 0.02, "features_centred", options={"widths": [64]})
     classifier = head_rounds(setup, 0.2, [Part(POOLED, ("features_centre", "features_offset"), covariance.name)])
-    strands = (
+    strands: tuple[Rounds, ...] = (
         [_first_round(setup)],
         [*_centred_mean("features", POOLED, 0.1), [covariance, ntk], *classifier],
         _centred_mean("textures", "textures", 0.16),

@@ -1,5 +1,6 @@
 """VP-NTK as published: the NTK of pooled ResNet-18 features."""
 
+from dataclasses import dataclass
 from typing import Self
 
 import torch
@@ -23,10 +24,16 @@ PAPER = Preset(
 )
 
 
+@dataclass(frozen=True)
+class ShiftSettings(Settings):
+    #: What the prompt is multiplied by.
+    kappa: float = 16.0
+
+
 class Shift(FeaturePrompt):
     """The paper's prompt: κ·δ_y added to the features of the generator's images."""
 
-    defaults = Settings(steps=200, batch_size=256, lr=1e-2, loss="mixed", alpha=0.05, surrogate=4.0)
+    defaults = ShiftSettings(steps=200, batch_size=256, lr=1e-2, loss="mixed", alpha=0.05, surrogate=4.0)
     noise_dim = 3
     means: Tensor
     deviations: Tensor
@@ -44,6 +51,7 @@ class Shift(FeaturePrompt):
         recipe = context.release.recipe
         if signal_names(recipe.views) != [POOLED] or len(recipe.rounds) > 1:
             raise UserError(f"--prompt shift cannot be fitted to a {recipe.preset} release. Leave --prompt out.")
+        assert isinstance(context.settings, ShiftSettings)
         return cls.from_bank(feature_bank(context), context.settings.kappa)
 
     @classmethod

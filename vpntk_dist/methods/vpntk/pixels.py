@@ -15,19 +15,20 @@ from vpntk_dist.engine.extractors import resize
 from vpntk_dist.engine.prompts import Context, Prompt, SampleBlock, Settings, require_views
 from vpntk_dist.methods.vpntk.canvas import Canvas
 from vpntk_dist.methods.vpntk.descent import Descent, Octave, canvas_sides, judging
-from vpntk_dist.methods.vpntk.goal import is_map, read_means, site_maps
+from vpntk_dist.methods.vpntk.goal import home_of, is_map, read_means, site_maps
 from vpntk_dist.methods.vpntk.loss import Site, passes
+from vpntk_dist.methods.vpntk.outline import Guide, alignment
 from vpntk_dist.methods.vpntk.rounds import BANDS
 from vpntk_dist.methods.vpntk.signals import Bands, BandShape
 from vpntk_dist.methods.vpntk.starts import Starts, headroom, levels
-from vpntk_dist.methods.vpntk.tuning import EXAMPLES, Tuning
+from vpntk_dist.methods.vpntk.tuning import ALIGNED_TUNING, EXAMPLES, Tuning, towards
 from vpntk_dist.release.release import Release
 
 #: The images that descend together, up to the side `BLOCK_SIDE`. Larger ones come in smaller blocks.
 CPU_BLOCK = 40
 GPU_BLOCK = 256
 BLOCK_SIDE = 256
-#: What `run` makes up to the side `CPU_COUNT_SIDE`, which takes about ten minutes on one core. Larger images take longer.
+#: What `run` makes up to the side `CPU_COUNT_SIDE`, in about ten minutes on one core. It makes fewer large images.
 CPU_COUNT = 400
 CPU_COUNT_SIDE = 64
 GPU_COUNT = 10_000
@@ -55,6 +56,7 @@ class Pixels(Prompt):
         self._size = config["size"]
         self._sides = canvas_sides(config["bands"]["side"])
         self._first_bands = self._bands(self._sides[0])
+        self.guide = Guide(self._first_bands, config["classes"])
         if config["widths"]:
             width = sum(config["widths"].values())
             self.register_buffer("means", torch.zeros(config["sites"], config["classes"], width))
@@ -65,19 +67,22 @@ class Pixels(Prompt):
         release = context.release
         require_views(release, "pixels", BANDS)
         bands = _band_shape(release).spec.options["bands"]
-        starts = Starts.start(context, canvas_sides(bands["side"])[0])
+        aligned = alignment(release)
+        starts = Starts.start(context, canvas_sides(bands["side"])[0], aligned)
         config = {
             "classes": len(release.classes),
             "size": release.recipe.size,
             "sites": len(release.sources),
             "bands": bands,
             "starts": starts.config,
-            "tuning": asdict(Tuning()),
+            "tuning": asdict(towards(Tuning(), ALIGNED_TUNING, aligned)),
             "widths": {},
         }
         prompt = cls(config)
         prompt.starts = starts
         # One rank reads for all, so that rounding cannot set them apart.
+        context.ranks.main(lambda: prompt.guide.read(release, starts))
+        prompt.guide.load_state_dict(context.ranks.broadcast(prompt.guide.state_dict()))
         prompt._keep(*context.ranks.main(lambda: prompt._read(context)))
         return prompt
 
@@ -102,6 +107,7 @@ class Pixels(Prompt):
             descent = self._descent(len(block.labels), compiled)
         starts = self.starts(block.labels, block.noise, self._sides[0])
         ceiling = (levels(self._first_bands, starts, self.headroom.shape[1]) + self.headroom).exp()
+        starts = self.guide(starts, block.labels, ceiling)
         images = descent.run(starts, ceiling, block.labels, block.effort, block.report)
         return resize(images, self._size).expand(-1, 3, -1, -1)
 
@@ -110,8 +116,7 @@ class Pixels(Prompt):
         return bank.flatten(0, 1).unique(dim=0) if bank.numel() else None
 
     def micro_batch(self, device: torch.device) -> int:
-        rows = GPU_BLOCK if device.type == "cuda" else CPU_BLOCK
-        return rows * BLOCK_SIDE**2 // max(BLOCK_SIDE, self._sides[-1]) ** 2
+        return block_rows(device, self._sides[-1])
 
     @classmethod
     def usual_count(cls, device: torch.device, size: int) -> int:
@@ -126,7 +131,7 @@ class Pixels(Prompt):
             self._feature_map.compile()
         octaves = []
         for side in self._sides:
-            canvas = Canvas(self._bands(side).to(self.means.device), rows, self.starts.channels, self.tuning.momentum)
+            canvas = Canvas(self._bands(side).to(self.means.device), rows, self.starts.channels, self.tuning)
             octaves.append(Octave(canvas, judging(self._passes, side, side == self._sides[-1]), self.tuning))
             if side >= self._size:
                 break
@@ -141,10 +146,13 @@ class Pixels(Prompt):
         for feature_map, own, means in zip(site_maps(release, context.feature_map), counts, self.means, strict=True):
             overall = own / own.sum() @ means
             guided = overall + self.tuning.guidance * (means - overall)
-            goals = {}
+            site = Site(feature_map, (own / counts.sum(0))[:, None], {}, {})
             for view, goal in zip(widths, guided.split(list(widths.values()), 1), strict=True):
-                goals[view] = goal * (self.tuning.pull if is_map(feature_map, release.recipe.view(view)) else 1)
-            sites.append(Site(feature_map, (own / counts.sum(0))[:, None], goals))
+                spec = release.recipe.view(view)
+                site.goals[view] = goal * (self.tuning.pull if is_map(feature_map, spec) else 1)
+                if home := home_of(feature_map, spec, goal, self.tuning.closeness * site.shares[:, 0]):
+                    site.homes[view] = home
+            sites.append(site)
         return sites
 
     def _read(self, context: Context) -> tuple[list[Tensors], Tensor]:
@@ -164,6 +172,11 @@ class Pixels(Prompt):
         joined = [torch.cat([site[view] for view in self.config["widths"]], 1) for site in means]
         self.register_buffer("means", torch.stack(joined))
         self.register_buffer("headroom", room)
+
+
+def block_rows(device: torch.device, side: int) -> int:
+    rows = GPU_BLOCK if device.type == "cuda" else CPU_BLOCK
+    return max(1, rows * BLOCK_SIDE**2 // max(BLOCK_SIDE, side) ** 2)
 
 
 def _band_shape(release: Release) -> BandShape:

@@ -1,6 +1,6 @@
 """What `--preset vpntk` releases: the appearance of the starting images, views of the extractors, and a classifier."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 
@@ -8,14 +8,17 @@ import torch
 
 from vpntk_dist.classifier.rounds import Rounds, classifier_rounds
 from vpntk_dist.common.errors import UserError
-from vpntk_dist.engine.extractors import LAYER, POOLED, load_extractor
+from vpntk_dist.common.storage import Json
+from vpntk_dist.engine.extractors import LAYER, load_extractor
 from vpntk_dist.engine.weights import find_weights
 from vpntk_dist.methods.images.rounds import appearance_rounds
 from vpntk_dist.methods.vpntk import tuning
+from vpntk_dist.methods.vpntk.signals import Bands
 from vpntk_dist.release.recipe import SECOND, Preset, Round, Setup, SignalSpec, Tap, ViewSpec, flag_of
 
-#: The name of a view, and of its signal.
+#: Each is the name of a view, and of its signal.
 BANDS = "bands"
+OUTLINE = "outline"
 #: An extractor's side serves images of up to this many times that side, as 224 px does for 256.
 REACH = 8 / 7
 #: The positions of one class are about 60,000 numbers.
@@ -30,15 +33,13 @@ class Reading:
     is_convolutional: bool
     sides: Sequence[int]
     depth: int
-    trained_side: int
 
     @property
     def layers(self) -> tuning.Layers:
         return tuning.CONVOLUTIONAL if self.is_convolutional else tuning.TRANSFORMER
 
-    def taps(self, depths: Iterable[float]) -> list[Tap]:
-        numbers = sorted({round(depth * self.depth) for depth in depths})
-        return [Tap(self.role, f"{LAYER}{number}", side) for side in self.sides for number in numbers]
+    def tap(self, depth: float, side: int) -> Tap:
+        return Tap(self.role, f"{LAYER}{round(depth * self.depth)}", side)
 
 
 def _rounds(setup: Setup) -> list[Round]:
@@ -47,11 +48,9 @@ def _rounds(setup: Setup) -> list[Round]:
     *_, last = setup.extractors
     readings = [reading(role, name, setup.size, role == last) for role, name in setup.extractors.items()]
     statistics = [signal for own in readings for signal in _statistics(own)]
-    pooled = [Tap(own.role, POOLED, side).signal for own in readings if own.layers.pooled for side in own.sides]
-    rows = [*(signal.name for signal in statistics), *pooled]
     strands: list[Sequence[Round]] = [
-        [[*statistics, *_positions(readings), *_bands(setup.size)]],
-        *(_centred_means(row, 1 / len(rows)) for row in rows),
+        [[*statistics, *_positions(readings), *_bands(setup.size), *_outline(setup.size)]],
+        *(_centred_means(signal.name, 1 / len(statistics)) for signal in statistics),
         appearance_rounds(setup, tuning.SHARES["appearance"]),
         classifier_rounds(setup, tuning.SHARES["classifier"], wavelets=False),
     ]
@@ -63,7 +62,10 @@ def reading(role: str, name: str, size: int, is_last: bool) -> Reading:
 
     The last extractor is read up to the images' side, and the others at their least side alone.
     """
-    weights = find_weights(name, flag=flag_of(role))
+    try:
+        weights = find_weights(name, flag=flag_of(role))
+    except UserError as error:
+        raise UserError(f"{error} Or use --preset images, which needs no weights.") from None
     extractor = load_extractor(weights, weights.side, torch.device("cpu"), torch.float32)
     try:
         depth = extractor.last_layer()
@@ -81,19 +83,18 @@ def reading(role: str, name: str, size: int, is_last: bool) -> Reading:
         sides = [weights.least_side]
         if is_last and sides[0] * REACH < size and sides[0] < weights.side:
             sides.append(weights.side)
-    return Reading(role, extractor.is_convolutional, sides, depth, weights.side)
+    return Reading(role, extractor.is_convolutional, sides, depth)
 
 
 def _statistics(reading: Reading) -> list[SignalSpec]:
     """A few of a transformer's tokens are far longer than the rest, so each is standardised first."""
     options = {"standardise": not reading.is_convolutional, "least_variance": tuning.LEAST_VARIANCE}
-    taps = reading.taps(reading.layers.statistics)
+    taps = dict.fromkeys(reading.tap(depth, side) for side in reading.sides for depth in reading.layers.statistics)
     return [SignalSpec(f"statistics({tap.signal})", "statistics", (tap.signal,), options) for tap in taps]
 
 
 def _positions(readings: Sequence[Reading]) -> Round:
-    """Beyond the trained side, a map has too many places for their means to stand above the noise."""
-    taps = [tap for own in readings for tap in own.taps(own.layers.positions) if (tap.side or 0) <= own.trained_side]
+    taps = [own.tap(*pair) for own in readings for pair in zip(own.layers.positions, own.sides, strict=False)]
     signals = [SignalSpec(f"positions({tap.signal})", "positions", (tap.signal,), {"grid": None}) for tap in taps]
     share = tuning.SHARES["positions"] / len(signals)
     return [*signals, *(ViewSpec(signal.name, "mean", share, signal.name, radius=1) for signal in signals)]
@@ -103,6 +104,14 @@ def _bands(size: int) -> Round:
     options = {"bands": {"side": size, **tuning.BAND_EDGES}, **tuning.PHOTOGRAPH}
     view = ViewSpec(BANDS, "mean", tuning.SHARES[BANDS], BANDS, radius=1, by_class=False)
     return [SignalSpec(BANDS, BANDS, options=options), view]
+
+
+def _outline(size: int) -> Round:
+    bands: Json = {"side": min(size, tuning.OUTLINE_SIDE), **tuning.BAND_EDGES}
+    if Bands(**bands).count <= tuning.FIRST_FINE_BAND:
+        return []
+    signal = SignalSpec(OUTLINE, OUTLINE, options={"bands": bands, "first": tuning.FIRST_FINE_BAND})
+    return [signal, ViewSpec(OUTLINE, "mean", tuning.SHARES[OUTLINE], OUTLINE, radius=1, by_class=False)]
 
 
 def _centred_means(signal: str, part: float) -> Rounds:

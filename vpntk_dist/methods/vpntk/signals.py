@@ -71,20 +71,14 @@ class Bands(nn.Module):
 
     def levels(self, images: Tensor) -> Tensor:
         """The logarithm of each band's amplitude, [n, 3, bands]."""
-        return self._levels(self.spectrum.from_images(images.expand(-1, 3, -1, -1)))
+        return self.levels_of(self.spectrum.from_images(images.expand(-1, 3, -1, -1)))
 
     def shape(self, images: Tensor) -> Tensor:
         """The levels less the image's contrast, which is the mean level of its brightness."""
         levels = self.levels(images)
         return levels - levels[:, :1].mean(2, keepdim=True)
 
-    def limited(self, images: Tensor, ceiling: Tensor) -> Tensor:
-        """The images, with every band that exceeds its level in `ceiling` turned down to it."""
-        spectra = self.spectrum.from_images(images)
-        gains = (ceiling - self._levels(spectra)).clamp_max(0) @ self.membership.T
-        return self.spectrum.to_images(spectra * gains.exp().view_as(spectra))
-
-    def _levels(self, spectra: Tensor) -> Tensor:
+    def levels_of(self, spectra: Tensor) -> Tensor:
         powers = (spectra.flatten(2) * self.spectrum.side).square() @ self.membership / self.membership.sum(0)
         return (powers + self.floor).log() / 2
 

@@ -12,7 +12,6 @@ from vpntk_dist.common.storage import Json
 from vpntk_dist.engine.extractors import resize
 from vpntk_dist.engine.prompts import Context
 from vpntk_dist.generators.drawing import pick, scored_bank
-from vpntk_dist.methods.images.estimates import Estimates
 from vpntk_dist.methods.images.steered import Steered
 from vpntk_dist.methods.vpntk import tuning
 from vpntk_dist.methods.vpntk.signals import Bands
@@ -41,12 +40,10 @@ class Starts(nn.Module):
         self.register_buffer("bank", torch.zeros(shape, dtype=torch.uint8))
 
     @classmethod
-    def start(cls, context: Context, side: int) -> Self:
+    def start(cls, context: Context, side: int, alignment: float) -> Self:
         """A bank is kept at `side`."""
-        aligned = min(1, float(Estimates(context.release.sources[0]).centre.norm()) / tuning.ALIGNED)
-        usual = vars(tuning.STARTS)
-        calmer = {name: usual[name] + aligned * (end - usual[name]) for name, end in tuning.ALIGNED_STARTS.items()}
-        sampler = Steered.start(replace(context, generator=None), replace(tuning.STARTS, **calmer))
+        steering = tuning.towards(tuning.STARTS, tuning.ALIGNED_STARTS, alignment)
+        sampler = Steered.start(replace(context, generator=None), steering)
         bank = _chosen_bank(context, side) if context.generator else None
         starts = cls({"sampler": sampler.config, "bank": 0 if bank is None else bank.shape[1], "bank_side": side})
         starts.sampler.load_state_dict(sampler.state_dict())
@@ -70,7 +67,7 @@ def _chosen_bank(context: Context, side: int) -> Tensor:
 
 
 def levels(bands: Bands, starts: Tensor, count: int) -> Tensor:
-    """[n, axes, count], as for a canvas of one pixel. The last band that a start has right stands for all finer ones."""
+    """[n, axes, count], as for a canvas of one pixel. The last true band of a start stands for all finer ones."""
     own = bands.levels(starts)[:, : starts.shape[1], :_TRUE_BANDS] - torch.tensor(bands.spectrum.side).log()
     return F.pad(own, (0, count - own.shape[2]), mode="replicate")
 
