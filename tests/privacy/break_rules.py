@@ -41,10 +41,10 @@ FAULTS += [
     ("after_a_retuning", "release/older.py", '"coefficients": 8.0', '"coefficients": 7.0'),
     ("after_a_retuning", "release/older.py", '"directions": 2.2', '"directions": 2.0'),
     ("after_a_retuning", "methods/images/estimates.py", "tuning = self.tuning", "tuning = rounds.TUNING"),
-    ("default_keeps_its_floors", "methods/images/rounds.py", "CLASSIFIER_SHARE = 0.7", "CLASSIFIER_SHARE = 0.05"),
+    ("images_keeps_its_floors", "methods/images/rounds.py", "CLASSIFIER_SHARE = 0.7", "CLASSIFIER_SHARE = 0.05"),
 ]
 #: Where the tests are, if not in `privacy/test_rules.py`.
-PLACES = {"after_a_retuning": "stored/test_stored_colour.py", "default_keeps_its_floors": "methods/test_accuracy.py"}
+PLACES = {"after_a_retuning": "stored/test_stored_colour.py", "images_keeps_its_floors": "methods/test_accuracy.py"}
 PLACES |= {test: "privacy/test_safe_defaults.py" for test, *_ in DEFAULTS}
 PLACES |= {test: "privacy/test_unfinished.py" for test, *_ in UNFINISHED}
 FAULTS += DEFAULTS + UNFINISHED

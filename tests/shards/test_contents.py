@@ -75,9 +75,12 @@ def test_copies_stay_on_one_side_of_a_test_split(tmp_path):
 def test_copies_under_two_persons_are_refused_unless_they_are_blank(tmp_path):
     blank = encoded(0 * pixels(0))
     files = {f"a/patient{n}/{name}.png": data for n in (1, 2) for name, data in (("0", blank), ("1", png(n)))}
-    assert s.most_copies(packed(tmp_path, "out", files)) == 1 and s.open_shards(tmp_path / "out").manifest.count == 4
+    assert (
+        s.most_copies(packed(tmp_path, "out", files, classes=["a"])) == 1
+        and s.open_shards(tmp_path / "out").manifest.count == 4
+    )
     with pytest.raises(s.ShardError, match=r"under two persons.*--exclude /a/patient2/2\.png.*--keep copies"):
-        packed(tmp_path, "other", files | {"a/patient2/2.png": png(1)}, copies_as_one=True)
+        packed(tmp_path, "other", files | {"a/patient2/2.png": png(1)}, classes=["a"], copies_as_one=True)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
@@ -254,7 +254,7 @@ def judge_seconds(
     if model:
         batch = torch.zeros(batch_size(device), model.side, model.side, 3)
         images = test_images + train_images * (name == "linear")
-        seconds = _seconds(lambda: model.pooled(batch), device) * images / len(batch)
+        seconds = _seconds(partial(model.pooled, batch), device) * images / len(batch)
     if name == "linear" and options.classifier:
         return seconds
     if name == "linear":

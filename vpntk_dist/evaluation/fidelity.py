@@ -3,22 +3,14 @@
 import torch
 from torch import Tensor
 
-from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.storage import Json
-from vpntk_dist.engine.weights import Weights
 from vpntk_dist.evaluation.image_sets import drawn_places
 from vpntk_dist.evaluation.pretrained import Pretrained
 from vpntk_shards import ShardSet
 
-EXTRACTOR = "facebook/dinov2-small"
-SIDE = 224
 NEIGHBOURS = 3
 #: Rows whose distances to all others are held at once.
 _CHUNK = 1024
-
-
-def of_sets(made: ShardSet, real: ShardSet, size: int, count: int, weights: Weights) -> Json | None:
-    return fidelity(made, real, count, Pretrained(weights, Ranks.alone()))
 
 
 def fidelity(made: ShardSet, real: ShardSet, count: int, model: Pretrained) -> Json | None:

@@ -22,8 +22,8 @@ SIDE = 16
 TEST_FRACTION = 0.1
 #: By preset, what keeps the demo within five minutes on two cores.
 BRIEF: dict[str, Json] = {
-    "vpntk": {"count": 100, "extractor_size": QUICK_SIDE, "also_judge": ["none"]},
-    "images": {"count": 5000, "extractor": "none"},
+    "vpntk": {"count": 100, "effort": 0.6, "extractor_size": QUICK_SIDE, "also_judge": ["none"]},
+    "images": {"count": 5000},
 }
 #: The level of white in scikit-learn's digits.
 _WHITE = 16
@@ -52,6 +52,8 @@ def demo(settings: DemoSettings) -> RunResult:
             classes=CLASSES,
             test_fraction=TEST_FRACTION,
             size=SIDE,
+            grey=True,
+            classifier="cnn",  # A network that learnt from photographs makes little of 8 px digits.
             fidelity=0,
             **BRIEF[settings.preset],
         )

@@ -11,7 +11,6 @@ from vpntk_dist.engine.weights import LOCAL
 from vpntk_dist.evaluation import finetune
 from vpntk_dist.evaluation.pretrained import find_judge
 from vpntk_dist.evaluation.report import SCORED, TEST_COUNTS, read_test_counts
-from vpntk_dist.privacy.calibration import Guarantee, epsilon_for
 from vpntk_dist.privacy.statement import stated_guarantee
 from vpntk_dist.release.release import parse_description
 
@@ -156,38 +155,3 @@ def _fitness(public: Path) -> str:
 `report.html` has each class's recall. These figures come from noisy counts, with a guarantee of their own:
 ε = {counts["epsilon"]:g} at δ = {counts["delta"]:g} for each {counts["unit"]} of the test set.
 """
-
-
-def write_sweep_readme(public: Path) -> Json:
-    """State what all the releases in a folder cost together, and return it."""
-    guarantees = {folder.name: _guarantee(folder) for folder in sorted(public.glob("release-*"))}
-    total = total_of(list(guarantees.values()))
-    rows = "".join(
-        f"| `{name}` | {g.epsilon:g} | {g.delta:g} | {g.unit} | {g.adjacency} |\n" for name, g in guarantees.items()
-    )
-    text = f"""# Differentially private releases from a sweep
-
-These releases may all come from the same private images, so their costs add up.
-**Together, the {len(guarantees)} here amount to ε = {total["epsilon"]:.4g} at δ = {total["delta"]:g}.**
-Each one's `PRIVACY.md` states its own part.
-
-| release | ε | δ | unit | adjacency |
-|---|---|---|---|---|
-{rows}
-The models were fitted to these releases, and cost nothing more.
-`vpntk sample MODEL --out DIR --count N` draws from one.
-
-{LIMITS}"""
-    write_bytes(public / "README.md", text.encode())
-    return total
-
-
-def total_of(guarantees: list[Guarantee]) -> Json:
-    """The ε of several Gaussian releases together, at the least δ among them."""
-    delta = min((guarantee.delta for guarantee in guarantees), default=Guarantee.delta)
-    precision = sum(guarantee.sigma**-2 for guarantee in guarantees)
-    return {"epsilon": epsilon_for(precision**-0.5, delta) if guarantees else 0.0, "delta": delta}
-
-
-def _guarantee(release: Path) -> Guarantee:
-    return stated_guarantee(read_json(release / "release.json", "release"), release)

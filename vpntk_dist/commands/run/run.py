@@ -57,8 +57,8 @@ def run(settings: RunSettings) -> RunResult:
         inputs = Inputs(settings.source, settings.test, settings.test_labels, out)
         folder = run_folder.RunFolder(out, paid=ranks.main(lambda: _paid(inputs, settings)))
         # A release that was paid for keeps its preset, and a set its count, whatever the defaults are now.
-        preset = settings.preset or ranks.main(lambda: folder.made_with(RELEASE).get("preset"))
-        settings = replace(settings, preset=preset)
+        earlier = ranks.main(lambda: folder.made_with(RELEASE))
+        settings = replace(settings, preset=settings.preset or earlier.get("preset", settings.preset))
         chain = Chain(inputs, settings.of_steps(), folder, ranks)
         ranks.main(chain.check)
         ranks.main(lambda: _check_further_judges(chain, settings))

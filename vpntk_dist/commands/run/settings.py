@@ -28,7 +28,7 @@ class RunSettings(PackOptions, EmbedOptions, FitOptions, SampleOptions, Evaluate
     out: str | Path = option("DIR", "a new folder, or that of an earlier run", default=None, kw_only=False)
     epsilon: float = option("E", "the privacy cost of the one release", default=None)
     dry_run: bool = option("", "pack, and forecast each class, the time, the disk and the budget", default=False)
-    preset: str | None = option("NAME", ReleaseOptions.settings()["preset"].option.text, default=None)
+    preset: str = option("NAME", ReleaseOptions.settings()["preset"].option.text, default=None)
     test: str | Path | None = option(
         "SOURCE", "real test images (default: the source's test split, if it has one)", default=None
     )
