@@ -1,7 +1,6 @@
 """`evaluate`: train a judge on a synthetic set, and score it on real images."""
 
 import logging
-import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import cached_property, partial
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from vpntk_dist.commands import command
+from vpntk_dist.commands.dry_run import timed
 from vpntk_dist.commands.evaluate_settings import FROM_SCRATCH, EvaluateOptions, EvaluateResult, EvaluateSettings
 from vpntk_dist.common import seeds
 from vpntk_dist.common.errors import UserError
@@ -254,7 +254,7 @@ def judge_seconds(
     if model:
         batch = torch.zeros(batch_size(device), model.side, model.side, 3)
         images = test_images + train_images * (name == "linear")
-        seconds = _seconds(partial(model.pooled, batch), device) * images / len(batch)
+        seconds = _seconds(partial(model.pooled, batch)) * images / len(batch)
     if name == "linear" and options.classifier:
         return seconds
     if name == "linear":
@@ -263,7 +263,7 @@ def judge_seconds(
     blanks = _Blanks(train_images, model.side if model else side_from_scratch(name, size))
     with seeds.seeded(0, device):
         training = start_training(name, model, blanks, 2, 0, device)
-        return seconds + _seconds(lambda: next(training.steps), device) * training.length
+        return seconds + _seconds(lambda: next(training.steps)) * training.length
 
 
 class _Blanks:
@@ -280,13 +280,10 @@ class _Blanks:
         return torch.zeros(len(rows), self._side, self._side, 3, dtype=torch.uint8)
 
 
-def _seconds(work: Callable[[], object], device: torch.device) -> float:
+def _seconds(work: Callable[[], object]) -> float:
     """The second time, since the first loads and tunes."""
-    for _ in range(2):
-        start = time.perf_counter()
-        work()
-        torch.get_device_module(device).synchronize()
-    return time.perf_counter() - start
+    timed(work)
+    return timed(work)
 
 
 def _release_behind(location: Path, shards: ShardSet | None) -> Json:

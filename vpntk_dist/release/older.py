@@ -39,7 +39,7 @@ _IMPLIED_OPTIONS: dict[str, Json] = {
 #: What a command that named no preset meant.
 DEFAULT_PRESET = "images"
 #: By preset, the default `--size` and the least side of the extractors, where they were not today's size and 32.
-_SIZES = {"vpntk": 64, "features": 112}
+DEFAULT_SIZES = {"vpntk": 64, "features": 112}
 _LEAST_SIDES = {"vpntk": 84, "features": 112}
 _LEAST_SIDE = 32
 #: The `vpntk` preset read and drew at no larger side.
@@ -102,7 +102,7 @@ def _implied(view: Json) -> Json:
 
 def sides(preset: str, given: int | None, default: int) -> tuple[int, int]:
     """The side of the images and that of the extractors, from `--size` and the preset's default of today."""
-    size = given or _SIZES.get(preset, default)
+    size = given or DEFAULT_SIZES.get(preset, default)
     side = max(size, _LEAST_SIDES.get(preset, _LEAST_SIDE))
     return size, min(side, MOST_SIDE) if preset == "vpntk" else side
 

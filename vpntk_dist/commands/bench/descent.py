@@ -1,6 +1,5 @@
 """The descent of `vpntk` beside its limit: the extractors' bare forward and backward passes on the same batch."""
 
-import time
 from collections.abc import Callable
 from pathlib import Path
 from statistics import median
@@ -8,6 +7,7 @@ from statistics import median
 import torch
 
 from vpntk_dist.commands.bench.presets import QUICK_SIZE, stand_ins
+from vpntk_dist.commands.dry_run import timed
 from vpntk_dist.common.storage import Json
 from vpntk_dist.engine.compute import Compute
 from vpntk_dist.engine.feature_map import FeatureMap
@@ -39,7 +39,7 @@ def descent_rows(device: torch.device, quick: bool, folder: Path) -> list[Json]:
         feature_map = FeatureMap(recipe, _CLASSES, Compute(device, training=True, rough=True), weights)
         count = _CLASSES if quick else block_rows(device, size)
         works = _steps_and_limit(feature_map, count)
-        rounds = [[_seconds(work, device) for work in works] for _ in range(1 + _ROUNDS)]
+        rounds = [[timed(work) for work in works] for _ in range(1 + _ROUNDS)]
         ours, limit = (1000 * median(times[1:]) / Tuning.period for times in zip(*rounds, strict=True))
         rows.append({"size": size, "images": count, "step_ms": ours, "limit_ms": limit, "ratio": ours / limit})
     return rows
@@ -81,10 +81,3 @@ def _bare(own: Pass, count: int) -> Callable[[], object]:
         return torch.autograd.grad(outputs, x, [output.detach() for output in outputs])
 
     return work
-
-
-def _seconds(work: Callable[[], object], device: torch.device) -> float:
-    start = time.perf_counter()
-    work()
-    torch.get_device_module(device).synchronize()
-    return time.perf_counter() - start

@@ -13,6 +13,7 @@ from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.options import Options
 from vpntk_dist.common.storage import Json, digest, read_json, write_json
 from vpntk_dist.engine.releasing.presets import load_preset
+from vpntk_dist.release.older import DEFAULT_PRESET, DEFAULT_SIZES
 from vpntk_dist.release.recipe import NO_EXTRACTOR
 
 RECORD = "sweep.json"
@@ -24,8 +25,6 @@ _KEY_LENGTH = 16
 # A name that changes has its release paid for again, so these stay as versions before 0.4 had them.
 #: It marks a folder that was begun since.
 EMPTY: Json = {"defaults": "0.4"}
-_OLDER_PRESET = "images"
-_OLDER_SIZES = {"vpntk": 64, "features": 112}
 #: Format 1 named shards and releases by these options, and by any other that is not at its default.
 _FORMAT_1_OPTIONS = {
     SHARDS: ("task", "split", "labels", "classes", "persons", "shard_size", "test_fraction"),
@@ -127,14 +126,14 @@ def is_older(out: Path) -> bool:
 
 def with_older_defaults(options: Json) -> Steps:
     """What these options meant when an older folder was begun."""
-    options = {"preset": _OLDER_PRESET} | options
+    options = {"preset": DEFAULT_PRESET} | options
     steps = Steps.of(options)
-    size = steps.embed.size or _OLDER_SIZES.get(steps.embed.preset)
+    size = steps.embed.size or DEFAULT_SIZES.get(steps.embed.preset)
     judge = steps.evaluate.classifier or ("cnn" if makes_images(steps) else "linear")
     return Steps.of(options | {"embed.size": size, "evaluate.classifier": judge})
 
 
 def _changed(options: Options) -> Json:
     """The decisive options that are not at their defaults, so that a new option renames nothing."""
-    defaults = {name: setting.default for name, setting in options.settings().items()} | {"preset": _OLDER_PRESET}
+    defaults = {name: setting.default for name, setting in options.settings().items()} | {"preset": DEFAULT_PRESET}
     return {name: value for name, value in options.decisive().items() if name != "ledger" and value != defaults[name]}
