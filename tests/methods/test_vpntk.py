@@ -4,6 +4,7 @@ import json
 import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -16,20 +17,20 @@ from vpntk_dist.common import local_names
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.engine.drawing.sampling import Sampler
-from vpntk_dist.engine.extractors import resize
 from vpntk_dist.engine.feature_map import Compute, open_feature_map, signal_names
 from vpntk_dist.engine.fitting.model import Model
 from vpntk_dist.engine.prompts import Context
 from vpntk_dist.engine.releasing.presets import chosen_extractors, load_preset, make_recipe
+from vpntk_dist.engine.resampling import filled, moving, resampled, resize, resizing
 from vpntk_dist.engine.signals import taps
 from vpntk_dist.engine.weights import save_random_extractor
 from vpntk_dist.methods.vpntk import tuning
+from vpntk_dist.methods.vpntk.aims import Block, RowAim
 from vpntk_dist.methods.vpntk.canvas import Canvas
 from vpntk_dist.methods.vpntk.descent import canvas_sides, judging
-from vpntk_dist.methods.vpntk.goal import home_of
+from vpntk_dist.methods.vpntk.goal import Estimate
 from vpntk_dist.methods.vpntk.loss import Pass
-from vpntk_dist.methods.vpntk.resampling import moving, resampled, resizing
-from vpntk_dist.methods.vpntk.signals import Bands
+from vpntk_dist.methods.vpntk.signals import Bands, centre
 from vpntk_dist.privacy.register import public_data
 from vpntk_dist.release.recipe import FIRST, SECOND
 from vpntk_dist.release.release import Release
@@ -87,24 +88,38 @@ def test_each_extractor_is_read_at_sides_that_it_was_trained_for(tmp_path):
     assert sides(None, second_extractor=second) == (224, [[98], [56, 112, 224]])
     assert sides(512, second_extractor=second) == (224, [[98], [56, 112, 224, 448]])
     assert sides(32, second_extractor=second, extractor_size=98) == (98, [[98], [56, 112]])
+    assert sides(64, second_extractor=second) == (224, [[98], [56, 112, 224]])
     assert sides(256) == (224, [[98, 224]])
     assert make_recipe("features", 32, first, 0)[0].extractor.side == 224
     assert make_recipe("paper", 64, second, 0)[0].extractor.side == 64
 
 
 def test_each_octave_is_judged_at_its_own_side_and_the_one_below():
-    passes = [Pass(role, side, [], [], 0) for role, side in [(FIRST, 98), (SECOND, 56), (SECOND, 112), (SECOND, 224)]]
+    passes = [Pass(role, side, [], []) for role, side in [(FIRST, 98), (SECOND, 56), (SECOND, 112), (SECOND, 224)]]
     assert [canvas_sides(size) for size in (32, 64, 224, 256)] == [[32], [64], [56, 112, 224], [64, 128, 256]]
     judges = [[own.side for own in judging(passes, side, side == 256)] for side in canvas_sides(256)]
     assert judges == [[98, 56], [98, 56, 112], [98, 112, 224]]
     assert [own.side for own in judging(passes[:3], 32, True)] == [98, 56, 112]
 
 
+@pytest.mark.parametrize("enlarging", ["bilinear", "bicubic"])
 @pytest.mark.parametrize(("before", "after"), [(32, 98), (256, 98), (56, 56)])
-def test_the_matrices_resize_as_the_private_pass_does(before, after):
-    images = random(2, 3, before, before)
-    matrix = resizing(before, after)
-    assert torch.allclose(resampled(images, matrix, matrix), resize(images, after), atol=1e-5)
+def test_the_matrices_resize_as_the_private_pass_does(before, after, enlarging):
+    images = 0.25 + random(2, 3, before, before) / 2
+    matrix = resizing(before, after, enlarging)
+    assert torch.allclose(resampled(images, matrix, matrix), resize(images, after, enlarging), atol=1e-5)
+
+
+def test_small_images_are_enlarged_as_pillow_does_it():
+    canvas = (64 + 128 * random(4, 40, 40, 3)).byte()
+    sides = [1, 13, 40]
+    *images, unreadable = filled(canvas, torch.tensor([*sides, 0]), "bicubic")
+    assert not unreadable.any()
+    for stored, side, image in zip(canvas, sides, images, strict=False):
+        small = stored[:side, :side]
+        expected = torch.tensor(np.array(Image.fromarray(small.numpy()).resize((40, 40), Image.Resampling.BICUBIC)))
+        assert (255 * image.permute(1, 2, 0) - expected).abs().max() < 1.2
+        assert torch.allclose(image, resize(small.permute(2, 0, 1)[None] / 255, 40, "bicubic")[0], atol=1e-5)
 
 
 def test_the_matrices_zoom_and_shift_as_a_bicubic_sampler_does():
@@ -164,25 +179,64 @@ def test_only_aligned_images_get_their_outline_into_the_starts(is_aligned, extra
     assert (likeness > 0.5) == is_aligned
 
 
-def test_a_home_undoes_the_centring_of_its_class_means(release_of, shards):
-    release = Release.load(release_of("vpntk"))
+def row_aim(release, gains=1.0, **changes):
+    """That of a release's first row of statistics, with its first two coordinates as the leading directions."""
     feature_map = open_feature_map(release, Compute(CPU))
     spec = next(view for view in release.recipe.views if view.name.startswith("mean("))
-    home = home_of(feature_map, spec, release.mean(spec.name)[0].float(), torch.ones(3))
+    means = release.mean(spec.name)[0].float()
+    estimate = Estimate(means, torch.eye(2, means.shape[1]), torch.ones(3, 3) * gains)
+    settings = replace(tuning.Tuning(), guidance=1, **changes)
+    return RowAim(estimate, torch.ones(3) / 3, settings, feature_map.maker(spec.signal)), feature_map, spec, means
+
+
+def test_an_aim_undoes_the_centring_of_its_class_means(release_of):
+    aim, feature_map, *_ = row_aim(Release.load(release_of("vpntk")))
     images, labels = zip(*pictures(90), strict=True)
     pixels = resize(torch.stack([torch.tensor(image) for image in images]).permute(0, 3, 1, 2) / 255, 8)
-    rows = feature_map.signals(pixels, [home.signal])[home.signal]
-    assert torch.cdist(rows, home.rows).argmin(1).tolist() == list(labels)
+    rows = feature_map.signals(pixels, [aim.raw])[aim.raw]
+    assert torch.cdist(rows, aim.homes).argmin(1).tolist() == list(labels)
+
+
+def test_a_direction_counts_as_far_as_the_filter_kept_it(release_of):
+    aim, _, _, means = row_aim(Release.load(release_of("vpntk")), torch.tensor([1, 0.5, 0]), least_trust=0.2)
+    trust = torch.tensor([1, 0.6, 0.2, 0.2])
+    steps = torch.eye(4, means.shape[1])
+    assert torch.allclose(torch.stack([aim.of_classes(aim.goal + step)[0] for step in steps]), trust, atol=1e-5)
+    overall = means.mean(0)
+    assert torch.allclose((aim.goal - overall)[:, :4] * trust, (means - overall)[:, :4], atol=1e-5)
+
+
+def test_each_image_is_asked_to_lean_its_own_way_between_the_classes(release_of):
+    aim, _, spec, means = row_aim(Release.load(release_of("vpntk")), closeness=0, leaning=3**0.5)
+    labels = torch.zeros(2, dtype=torch.int64)
+    block = Block(labels, F.one_hot(labels, 3).T / 2, torch.tensor([[0.0, 1, 0], [0, 0, 1]]))
+
+    def loss(rows):
+        return float(aim.of_images({spec.signal: rows, aim.raw: rows}, block).sum())
+
+    assert loss(means[[1, 2]]) < 1e-6
+    assert loss(means[[2, 1]]) > loss(means[[0, 0]]) > 0.01
+
+
+def test_each_centring_brings_the_centre_nearer_at_a_noise_that_defeats_one():
+    generator = torch.Generator().manual_seed(0)
+    rows = F.normalize(1 + random(512) + 0.1 * torch.randn(500, 512, generator=generator))
+    errors = []
+    for _ in range(tuning.CENTRINGS):
+        noise = torch.tensor([[0.03]])
+        rows = F.normalize(rows - centre(rows.mean(0) + noise * torch.randn(1, 512, generator=generator), noise))
+        errors.append(float(rows.mean(0).norm()))
+    assert errors == sorted(errors, reverse=True) and errors[-1] < 0.7 * errors[0]
 
 
 def test_the_descent_lowers_the_loss_of_every_pass(model):
-    prompt = prepared(model, jitter=0, guidance=1, pull=1, smoothness=0)
+    prompt = prepared(model, jitter=0, guidance=1, pull=1, smoothness=0, leaning=0)
     labels = torch.tensor([0, 0, 1, 1, 2, 2])
 
     def losses(effort):
         sampler = Sampler(prompt, [1, 1, 1], 6, 0, effort, CPU)
         images = sampler.draw(0, lambda *_, **__: None)
-        return [float(own.loss(images, labels)) for own in prompt._passes]
+        return [float(own.loss(images, labels, torch.zeros(6, 3))) for own in prompt._passes]
 
     assert all(after < before for before, after in zip(losses(0.01), losses(1), strict=True))
 

@@ -93,7 +93,8 @@ class Forecaster:
         batches = []
         readable = []
         for start in range(0, len(stored), batch_size):
-            images, flags = decode_images(stored[start : start + batch_size], self.recipe.size, device, self.census.fit)
+            files = stored[start : start + batch_size]
+            images, flags = decode_images(files, self.recipe.size, device, self.census.fit, self.recipe.enlarging)
             batches.append(self.feature_map.signals(images, names))
             readable += flags
         kept = torch.tensor(readable).nonzero()[:, 0]

@@ -16,7 +16,7 @@ from torch import Tensor
 from vpntk_dist.classifier.model import Classifier
 from vpntk_dist.classifier.rounds import ROWS
 from vpntk_dist.classifier.rows import Rows, Standardiser
-from vpntk_dist.engine.extractors import POOLED, resize
+from vpntk_dist.engine.extractors import POOLED
 from vpntk_dist.engine.precision import probe_images
 from vpntk_dist.release.release import Release
 from vpntk_kernels import unpack_outer
@@ -57,10 +57,7 @@ class LinearClassifier(Classifier):
         self.shape = replace(self.shape, size=min(self.shape.size, side))
 
     def forward(self, images: Tensor) -> Tensor:
-        images = resize(images, min(images.shape[-1], self.shape.size))
-        if self.shape.channels == 1:
-            images = images.mean(1, keepdim=True)
-        return self.extractor(images.expand(-1, 3, -1, -1), [POOLED])[POOLED] @ self.weight.T + self.bias
+        return self.pooled(self.prepared(images)) @ self.weight.T + self.bias
 
 
 def open_classifier(release: Release, extractor: str | None = None, balanced: bool = False) -> Classifier:

@@ -15,9 +15,10 @@ from vpntk_dist.classifier.rows import Rows
 from vpntk_dist.classifier.scattering import Scattering
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.storage import Json
-from vpntk_dist.engine.extractors import POOLED, Extractor, load_extractor, resize
+from vpntk_dist.engine.extractors import POOLED, Extractor, load_extractor
+from vpntk_dist.engine.resampling import resize
 from vpntk_dist.engine.weights import find_weights
-from vpntk_dist.release.recipe import ExtractorSpec
+from vpntk_dist.release.recipe import BILINEAR, ExtractorSpec
 from vpntk_dist.release.release import Release
 
 
@@ -31,6 +32,10 @@ class Shape:
     size: int
     channels: int
     extractor: ExtractorSpec | None
+
+    @property
+    def enlarging(self) -> str:
+        return self.extractor.enlarging if self.extractor else BILINEAR
 
 
 class Classifier(nn.Module):
@@ -84,15 +89,20 @@ class Classifier(nn.Module):
         weights = find_weights(self._where or spec.name, spec.sha256)
         return load_extractor(weights, spec.side, self.heads.device, torch.float32)
 
-    def signals(self, images: Tensor) -> list[Tensor]:
-        """What each part reads of images [n, 1 or 3, s, s] in [0, 1]."""
+    def prepared(self, images: Tensor) -> Tensor:
+        """Images [n, 1 or 3, s, s] in [0, 1], with no more detail or colour than the private ones had."""
         images = resize(images, min(images.shape[-1], self.shape.size))
-        if self.shape.channels == 1:
-            images = images.mean(1, keepdim=True)
+        return images.mean(1, keepdim=True) if self.shape.channels == 1 else images
+
+    def pooled(self, prepared: Tensor) -> Tensor:
+        images = resize(prepared, self.extractor.side, self.shape.enlarging)
+        return self.extractor(images.expand(-1, 3, -1, -1), [POOLED])[POOLED]
+
+    def signals(self, images: Tensor) -> list[Tensor]:
+        """What each part reads."""
+        images = self.prepared(images)
         return [
-            self.scattering(images)
-            if part.signal == WAVELETS
-            else F.normalize(self.extractor(images.expand(-1, 3, -1, -1), [POOLED])[POOLED], dim=1)
+            self.scattering(images) if part.signal == WAVELETS else F.normalize(self.pooled(images), dim=1)
             for part in self.shape.design.parts
         ]
 

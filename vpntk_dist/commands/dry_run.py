@@ -117,7 +117,7 @@ def embed_seconds(reader: Reader, guarantee: Guarantee) -> tuple[float, float]:
     setup = timed(rehearse, feature_map, guarantee, shards.manifest.classes)
 
     def batch() -> None:
-        images, _ = decode_images(stored, recipe.size, reader.device, shards.manifest.fit)
+        images, _ = decode_images(stored, recipe.size, reader.device, shards.manifest.fit, recipe.enlarging)
         signals = feature_map.signals(images, signal_names(recipe.views))
         feature_map.sums(recipe.views, signals, labels, torch.ones(len(stored), device=reader.device))
 

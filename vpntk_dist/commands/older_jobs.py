@@ -19,7 +19,7 @@ from vpntk_dist.methods.vpntk import older as older_vpntk
 from vpntk_dist.privacy.ledger import Ledger
 from vpntk_dist.privacy.unfinished import jobs_of
 from vpntk_dist.release import older
-from vpntk_dist.release.recipe import Recipe
+from vpntk_dist.release.recipe import BILINEAR, Recipe
 from vpntk_dist.release.release import describe_recipe
 from vpntk_shards import ShardSet
 
@@ -54,7 +54,7 @@ def _candidates(shards: ShardSet, options: EmbedOptions, out: Path, ledger: Ledg
 
 
 def _format_2_recipe(shards: ShardSet, options: EmbedOptions) -> Recipe:
-    preset = PRESETS.load(options.preset)
+    preset = replace(PRESETS.load(options.preset), enlarging=BILINEAR)
     size, side = older.sides(options.preset, options.size, preset.size)
     if options.preset == "vpntk":
         preset = replace(preset, rounds=older_vpntk.rounds)
@@ -65,7 +65,7 @@ def _format_2_recipe(shards: ShardSet, options: EmbedOptions) -> Recipe:
 
 def _format_1_recipe(options: EmbedOptions) -> Recipe:
     name = older.FORMAT_1_PRESETS[options.preset]
-    preset = PRESETS.load(name)
+    preset = replace(PRESETS.load(name), enlarging=BILINEAR)
     if views := older.FORMAT_1_VIEWS.get(options.preset):
         preset = replace(preset, rounds=lambda setup: [views], count_share=older.FORMAT_1_COUNT_SHARE)
     size, side = older.sides(name, options.size, preset.size)

@@ -162,7 +162,8 @@ def _labelled(
     rows = []
     tally = _Tally()
     while batch := list(islice(images, max(1, min(BATCH_IMAGES, BATCH_PIXELS // size**2)))):
-        pixels, readable = decode_images([image.data for image in batch], size, classifier.heads.device, fit)
+        files = [image.data for image in batch]
+        pixels, readable = decode_images(files, size, classifier.heads.device, fit, classifier.shape.enlarging)
         for image, is_readable, scores in zip(batch, readable, classifier(pixels).softmax(1).tolist(), strict=True):
             if is_readable:
                 label = classes[scores.index(max(scores))]

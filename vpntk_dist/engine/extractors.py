@@ -7,13 +7,13 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.tensors import Tensors
+from vpntk_dist.engine.resampling import resize
 from vpntk_dist.engine.weights import Weights
 
 POOLED = "pooled"
@@ -27,12 +27,6 @@ _EXPONENTS = (8, 2, -4, -10)
 _SMALLEST_GRADIENT = 2.0**-100
 
 Network = Callable[[Tensor], Sequence[Tensor]]
-
-
-def resize(images: Tensor, side: int) -> Tensor:
-    if images.shape[-2:] == (side, side):
-        return images
-    return F.interpolate(images.float(), (side, side), mode="bilinear", antialias=images.shape[-1] > side)
 
 
 class Extractor(nn.Module):

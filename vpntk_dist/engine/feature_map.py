@@ -14,6 +14,7 @@ from vpntk_dist.common.tensors import Tensors, prefixed, under
 from vpntk_dist.engine.compute import Compute as Compute
 from vpntk_dist.engine.extractors import POOLED, Extractor
 from vpntk_dist.engine.precision import accurate_extractor
+from vpntk_dist.engine.resampling import resize
 from vpntk_dist.engine.signals import Signal, ancestry, find_signal, load_signal, taps
 from vpntk_dist.engine.views import Target, View, unit
 from vpntk_dist.engine.weights import Weights, find_weights
@@ -77,7 +78,8 @@ class FeatureMap:
             passes.setdefault((tap.role, self.side_of(tap)), []).append(tap)
         found: Tensors = {}
         for (role, side), wanted in passes.items():
-            outputs = self.extractor_of(role)(images, {tap.output for tap in wanted}, side)
+            resized = resize(images, side, self.recipe.enlarging)
+            outputs = self.extractor_of(role)(resized, {tap.output for tap in wanted}, side)
             if POOLED in outputs:
                 outputs[POOLED] = unit(outputs[POOLED])
             found |= {tap.signal: outputs[tap.output] for tap in wanted}

@@ -12,7 +12,8 @@ from vpntk_dist.common import seeds
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.tensors import Tensors
 from vpntk_dist.engine.compute import PRECISIONS, Compute
-from vpntk_dist.engine.extractors import Extractor, load_extractor, resize
+from vpntk_dist.engine.extractors import Extractor, load_extractor
+from vpntk_dist.engine.resampling import resize
 from vpntk_dist.engine.weights import Weights
 
 logger = logging.getLogger("vpntk")

@@ -126,19 +126,28 @@ def feature_rows(
 
 
 def pixel_batches(
-    shards: ShardSet, size: int, ranks: Ranks | None = None, through: Through | None = None, only: Tensor | None = None
+    shards: ShardSet,
+    size: int,
+    ranks: Ranks | None = None,
+    through: Through | None = None,
+    only: Tensor | None = None,
+    extractor: ExtractorSpec | None = None,
 ) -> Iterator[Rows]:
-    """This rank's images as uint8 [n, size, size, 3], or what `through` makes of batches of them in [0, 1]."""
+    """This rank's images as uint8 [n, size, size, 3], or what `through` makes of batches of them in [0, 1].
+
+    Smaller ones are enlarged as for a release with that `extractor`.
+    """
     ranks = ranks or Ranks.alone()
+    recipe = Recipe("", size, 0, (), extractor)
     convert = through or as_bytes
 
     def decode(files: list[bytes]) -> tuple[Tensor, list[bool]]:
-        images, readable = decode_images(files, size, _CPU, shards.manifest.fit)
+        images, readable = decode_images(files, size, _CPU, shards.manifest.fit, recipe.enlarging)
         return convert(images).cpu(), readable
 
     if only is not None:
         return _chosen_batches(shards, only, ranks, decode)
-    feature_map = FeatureMap(Recipe("", size, 0, (), None), 1, Compute(_CPU))
+    feature_map = FeatureMap(recipe, 1, Compute(_CPU))
     return _batches(Reader(shards, feature_map, workers=default_workers(ranks.device)), PIXELS, ranks, convert)
 
 

@@ -226,7 +226,8 @@ def classifier_predictions(classifier: Classifier, classes: Sequence[str], test:
     def probabilities(pixels: Tensor) -> Tensor:
         return classifier(pixels.to(ranks.device)).softmax(1)
 
-    rows = whole_set(test, pixel_batches(test, classifier.shape.size, ranks, probabilities), ranks)
+    shape = classifier.shape
+    rows = whole_set(test, pixel_batches(test, shape.size, ranks, probabilities, extractor=shape.extractor), ranks)
     return Predictions(rows.values, class_indices(classes, test)[rows.labels], rows.places, classes)
 
 

@@ -24,7 +24,7 @@ import torch.nn.functional as F
 from scipy.stats import beta, rankdata
 from torch import Tensor
 
-from vpntk_dist.classifier.model import Classifier
+from vpntk_dist.classifier.model import Classifier, Shape
 from vpntk_dist.classifier.views import Residual
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.ranks import Ranks
@@ -34,6 +34,7 @@ from vpntk_dist.engine.feature_map import FeatureMap, signal_names
 from vpntk_dist.engine.releasing.reader import decode_images, default_batch_size
 from vpntk_dist.privacy.calibration import Guarantee
 from vpntk_dist.privacy.statement import FALSE_POSITIVE_RATE
+from vpntk_dist.release.recipe import Recipe
 from vpntk_shards import ShardSet, shard_hashes
 
 #: The attack on the sums reads this many of a release's numbers: those that vary most in a pilot.
@@ -119,7 +120,7 @@ def score_by_sums(feature_map: FeatureMap, unexplained: Tensors, candidates: Seq
 def score_by_classifier(classifier: Classifier, candidates: Sequence[Candidate], batch_size: int) -> Tensor:
     device = classifier.heads.device
     scores = []
-    for batch, images, labels in _batches(candidates, classifier.shape.size, batch_size, device):
+    for batch, images, labels in _batches(candidates, classifier.shape, batch_size, device):
         logits = torch.cat([classifier(part) for part in images.split(batch_size)])
         is_true = F.one_hot(labels, logits.shape[1]).bool()
         leads = logits[is_true] - logits.masked_fill(is_true, -math.inf).logsumexp(1)
@@ -177,7 +178,7 @@ def contributions(feature_map: FeatureMap, candidates: Sequence[Candidate]) -> I
     device = feature_map.compute.device
     numbers = sum(feature_map.groups(view.spec) * view.dim for view in feature_map.views.values())
     batch_size = max(1, min(default_batch_size(feature_map), BATCH_NUMBERS // numbers))
-    for batch, images, labels in _batches(candidates, recipe.size, batch_size, device):
+    for batch, images, labels in _batches(candidates, recipe, batch_size, device):
         parts = [feature_map.signals(part, signal_names(recipe.views)) for part in images.split(batch_size)]
         signals = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
         owners = torch.tensor([number for number, one in enumerate(batch) for _ in one.labels], device=device)
@@ -195,7 +196,7 @@ def contributions(feature_map: FeatureMap, candidates: Sequence[Candidate]) -> I
 
 
 def _batches(
-    candidates: Sequence[Candidate], size: int, batch_size: int, device: torch.device
+    candidates: Sequence[Candidate], reader: Recipe | Shape, batch_size: int, device: torch.device
 ) -> Iterator[tuple[Sequence[Candidate], Tensor, Tensor]]:
     """Whole candidates, with about `batch_size` images between them, and those images' pixels and labels."""
     fit = max(candidates, key=lambda candidate: candidate.is_member).fit  # The others are read as the members were.
@@ -203,7 +204,7 @@ def _batches(
     for start in range(0, len(candidates), step):
         batch = candidates[start : start + step]
         stored = [image for candidate in batch for image in candidate.images]
-        images, _ = decode_images(stored, size, device, fit)
+        images, _ = decode_images(stored, reader.size, device, fit, reader.enlarging)
         yield batch, images, torch.tensor([label for candidate in batch for label in candidate.labels], device=device)
 
 

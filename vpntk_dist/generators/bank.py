@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vpntk_dist.common.storage import Json
-from vpntk_dist.engine.extractors import resize
+from vpntk_dist.engine.resampling import resize
 
 from .base import BATCH
 

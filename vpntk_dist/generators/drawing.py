@@ -16,9 +16,10 @@ from vpntk_dist.common.errors import SharedError
 from vpntk_dist.common.ranks import Ranks
 from vpntk_dist.common.storage import digest
 from vpntk_dist.common.tensors import read_tensors, write_tensors
-from vpntk_dist.engine.extractors import POOLED, resize
+from vpntk_dist.engine.extractors import POOLED
 from vpntk_dist.engine.prompts import Context
 from vpntk_dist.engine.releasing.reader import default_batch_size
+from vpntk_dist.engine.resampling import resize
 
 from .base import BATCH, Draw, Generator, map_labels
 from .loading import load_generator

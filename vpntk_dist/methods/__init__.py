@@ -17,6 +17,7 @@ VIEWS.add(_in("engine.ntk", {"ntk": "Ntk", "module-ntk": "ModuleNtk"}))
 # vpntk
 PRESETS.add(_in("methods.vpntk.rounds", {"vpntk": "VPNTK"}))
 SIGNALS.add(_in("methods.vpntk.signals", {"statistics": "Statistics", "positions": "Positions", "bands": "BandShape"}))
+SIGNALS.add(_in("methods.vpntk.signals", {"recentred": "Recentred"}))
 SIGNALS.add(_in("methods.vpntk.outline", {"outline": "Outline"}))
 PROMPTS.add(_in("methods.vpntk.pixels", {"pixels": "Pixels"}))
 PRESETS.add(_in("methods.vpntk.paper", {"paper": "PAPER"}))

@@ -142,13 +142,13 @@ def upgraded_model(description: Json) -> Json:
     if description["prompt"] == "pixels" and "aim" in config:
         starts = {"sampler": config["sampler"], "bank": config["bank"], "bank_side": max(config["bands"]["side"], 8)}
         config = {key: config[key] for key in ("classes", "size", "sites", "bands")}
-        config |= {"starts": starts, "tuning": {}, "widths": {}}
+        config |= {"starts": starts, "tuning": {}, "shapes": {}}
     return {"holds_public_images": has_bank} | description | {"config": config}
 
 
 def model_tensors(description: Json, tensors: Tensors, blank: Tensors) -> Tensors:
     """Those that the prompt of an upgraded description has. It has the `blank` ones before it is loaded."""
-    if description["prompt"] != "pixels" or description["config"]["widths"]:
+    if description["prompt"] != "pixels" or description["config"]["shapes"]:
         return tensors
     starts = {f"starts.{name}": own for name, own in tensors.items() if name == "bank" or name.startswith("sampler.")}
     return starts | {name: own for name, own in blank.items() if name.startswith("guide.")}

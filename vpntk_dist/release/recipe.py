@@ -10,6 +10,8 @@ from vpntk_dist.privacy.calibration import Guarantee
 
 COUNT = "count"
 PIXELS = "pixels"
+BILINEAR = "bilinear"
+BICUBIC = "bicubic"
 #: What `--extractor` is given to use none.
 NO_EXTRACTOR = "none"
 #: Each extractor has a role: the name of the option that chooses it, and of its entry in a release's description.
@@ -95,6 +97,8 @@ class ExtractorSpec:
     sha256: str
     #: The side at which it is fed, unless a tap names another.
     side: int
+    #: How smaller images are brought to the release's size, and to that side.
+    enlarging: str = BILINEAR
 
 
 @dataclass(frozen=True)
@@ -119,6 +123,10 @@ class Recipe:
     @property
     def extractors(self) -> list[ExtractorSpec]:
         return list(self.by_role.values())
+
+    @property
+    def enlarging(self) -> str:
+        return self.extractor.enlarging if self.extractor else BILINEAR
 
     def view(self, name: str) -> ViewSpec:
         return next(view for view in self.views if view.name == name)
@@ -169,6 +177,8 @@ class Preset:
     most_classes: int = 1000
     #: Whether the extractor is fed at the images' side, and not at the one that it was trained for.
     feeds_at_size: bool = False
+    #: Bicubic is what pretrained networks are used to.
+    enlarging: str = BILINEAR
     #: The default extractors after the first, by role. They go with the preset's own first one only.
     others: dict[str, str] = field(default_factory=dict)
 

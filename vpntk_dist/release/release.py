@@ -17,7 +17,7 @@ from vpntk_dist.privacy.calibration import Guarantee
 from vpntk_dist.privacy.noise import grid_step
 from vpntk_dist.privacy.statement import stated_guarantee, write_statement
 from vpntk_dist.release import older
-from vpntk_dist.release.recipe import COUNT, ROLES, Recipe, ViewSpec
+from vpntk_dist.release.recipe import BICUBIC, BILINEAR, COUNT, ROLES, Recipe, ViewSpec
 
 DESCRIPTION = "release.json"
 TENSORS = "release.safetensors"
@@ -25,7 +25,11 @@ TENSORS = "release.safetensors"
 _PINNED = "pinned"
 _SITE = "site"
 _TINY = 1e-30
-PREPROCESSING = "upright by EXIF, {square}, RGB in [0, 1], bilinear to size (antialiased when reducing)"
+PREPROCESSING = "upright by EXIF, {square}, RGB in [0, 1], {resizing}"
+RESIZING = {
+    BILINEAR: "bilinear to size (antialiased when reducing)",
+    BICUBIC: "reduced to size by an antialiased bilinear filter, or enlarged by Pillow's bicubic one",
+}
 #: By `pack --fit`.
 SQUARES = {
     "crop": "central square",
@@ -98,7 +102,8 @@ class Release:
 
     def describe(self) -> Json:
         grid = grid_step(self.guarantee.noise_std)
-        preprocessing = PREPROCESSING.format(square=SQUARES[self.recipe.reading.get("fit", "crop")])
+        square = SQUARES[self.recipe.reading.get("fit", "crop")]
+        preprocessing = PREPROCESSING.format(square=square, resizing=RESIZING[self.recipe.enlarging])
         noise = {"noise_std": self.noise_std, "grid_step": grid, "preprocessing": preprocessing}
         terms = {**asdict(self.guarantee), "classes": list(self.classes), **noise}
         for name in SUMMARIES.names():
@@ -151,6 +156,8 @@ def _whole_recipe(recipe: Recipe) -> Json:
     """In the files, a view's signal has the key `source`, and each extractor stands under its role."""
     described = msgspec.to_builtins(recipe)
     described |= described.pop("others")
+    for role in recipe.by_role if recipe.enlarging == BILINEAR else ():  # Earlier versions left it unsaid.
+        del described[role]["enlarging"]
     views = [{"source" if key == "signal" else key: v for key, v in view.items()} for view in described["views"]]
     return described | {"views": views}
 

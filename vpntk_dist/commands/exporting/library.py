@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from vpntk_dist.classifier.linear import LinearClassifier
-from vpntk_dist.engine.extractors import POOLED, TimmExtractor
+from vpntk_dist.engine.extractors import POOLED, Extractor, TimmExtractor
 from vpntk_dist.engine.precision import probe_images
 from vpntk_dist.evaluation.finetune import new_model
 
@@ -37,9 +37,9 @@ def save_model(classifier: LinearClassifier, source: Path, classes: Sequence[str
         logger.info("The extractor's library has no classifier of this form, so a PyTorch program is written.")
         return None
     if is_timm:
-        _save_timm(model, extractor.side, classes, folder)
+        _save_timm(model, extractor.side, classifier.shape.enlarging, classes, folder)
         return "timm"
-    _save_transformers(model, extractor.side, extractor.mean, extractor.std, folder)
+    _save_transformers(model, extractor, classifier.shape.enlarging, folder)
     return "transformers"
 
 
@@ -64,23 +64,23 @@ def _transformers_model(source: Path, classes: Sequence[str]) -> Any:
     )
 
 
-def _save_timm(model: Any, side: int, classes: Sequence[str], folder: Path) -> None:
+def _save_timm(model: Any, side: int, enlarging: str, classes: Sequence[str], folder: Path) -> None:
     from timm.models._hub import save_for_hf
 
     shape = (3, side, side)
     model.pretrained_cfg |= {"input_size": shape, "test_input_size": shape, "crop_pct": 1.0, "test_crop_pct": 1.0}
-    model.pretrained_cfg |= {"crop_mode": "center", "interpolation": "bilinear"}
+    model.pretrained_cfg |= {"crop_mode": "center", "interpolation": enlarging}
     save_for_hf(model, str(folder), {"label_names": list(classes)}, safe_serialization=True)
 
 
-def _save_transformers(model: Any, side: int, mean: Tensor, std: Tensor, folder: Path) -> None:
+def _save_transformers(model: Any, extractor: Extractor, enlarging: str, folder: Path) -> None:
     from transformers import BitImageProcessor
 
     model.save_pretrained(folder)
     BitImageProcessor(
-        size={"shortest_edge": side},
-        crop_size={"height": side, "width": side},
-        resample=Image.Resampling.BILINEAR,
-        image_mean=mean.flatten().tolist(),
-        image_std=std.flatten().tolist(),
+        size={"shortest_edge": extractor.side},
+        crop_size={"height": extractor.side, "width": extractor.side},
+        resample=Image.Resampling[enlarging.upper()],
+        image_mean=extractor.mean.flatten().tolist(),
+        image_std=extractor.std.flatten().tolist(),
     ).save_pretrained(folder)

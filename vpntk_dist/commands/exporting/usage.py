@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from vpntk_dist.common.storage import read_json
+from vpntk_dist.release.recipe import BILINEAR
 
 DESCRIPTION = "classifier.json"
 #: The side of the square that an image is cut or padded to, by `--fit`.
@@ -64,7 +65,8 @@ def prepared(image):
     left = int((image.width - side) / 2)
     top = int((image.height - side) / 2)
     square = image.crop((left, top, left + side, top + side))
-    return square.resize(({size}, {size}), Image.Resampling.BILINEAR).convert("RGB")
+    resampling = Image.Resampling.{enlarging} if side < {size} else Image.Resampling.BILINEAR
+    return square.resize(({size}, {size}), resampling).convert("RGB")
 
 
 def classify(images):
@@ -101,5 +103,6 @@ def usage(export: Path, folder: str = ".") -> str:
         mode="L" if reading.get("grey") else "RGB",
         side=_SIDE[reading.get("fit", "crop")],
         size=about["size"],
+        enlarging=(release.get("extractor") or {}).get("enlarging", BILINEAR).upper(),
         notes="\n".join(notes),
     )

@@ -22,7 +22,7 @@ NUMBER_BYTES = 4
 #: A safetensors file starts with the length of its header, which is padded to a multiple of this too.
 _LENGTH_BYTES = 8
 MAPPING = (
-    "preprocess as the release says, resize bilinearly to extractor.side, subtract extractor.mean and divide by "
+    "preprocess as the release says, resize likewise to extractor.side, subtract extractor.mean and divide by "
     "extractor.std, take the extractor's pooled features, normalise, subtract centre, normalise"
 )
 _README = """# Synthetic feature vectors
@@ -46,7 +46,8 @@ def features_of(paths, description="features.json", weights=None):
     release, extractor = about["release"], about["extractor"]
 
     def resized(x, side):
-        return F.interpolate(x, (side, side), mode="bilinear", antialias=x.shape[-1] > side)
+        mode = release["extractor"].get("enlarging", "bilinear") if x.shape[-1] < side else "bilinear"
+        return F.interpolate(x, (side, side), mode=mode, antialias=True).clamp(0, 1)
 
     def pixels(path):
         image = ImageOps.exif_transpose(Image.open(path))

@@ -25,8 +25,8 @@ from vpntk_dist.common.storage import require_new
 from vpntk_dist.engine.drawing.draft import Draft
 from vpntk_dist.engine.drawing.labels import class_sizes, labels_in_runs, shuffled, spread_labels
 from vpntk_dist.engine.drawing.set_formats import Sample, SetFormat
-from vpntk_dist.engine.extractors import resize
 from vpntk_dist.engine.prompts import Prompt, SampleBlock
+from vpntk_dist.engine.resampling import resize
 
 logger = logging.getLogger("vpntk")
 #: Labels are spread, and rows are mixed, this many at a time, so that memory does not grow with the count.

@@ -29,10 +29,19 @@ def shrink_classes(means: Tensor, noise: Tensor, proportions: Tensor, groups: Te
     learns in place of the class.
     """
     groups = torch.zeros(means.shape[1], dtype=torch.int64) if groups is None else groups
-    overall = proportions @ means
-    overall_noise = (proportions @ noise.mul(proportions[:, None]).mul(noise)).sqrt()
-    own = (noise.square() * (1 - 2 * proportions[:, None]) + overall_noise.square()).clamp_min(1e-30).sqrt()
-    return _wiener(overall[None], overall_noise[None], groups) + _wiener(means - overall, own, groups)
+    overall = (proportions @ means)[None]
+    kept = overall * _gains(overall, _overall_noise(noise, proportions), groups)
+    return kept + (means - overall) * class_gains(means, noise, proportions, groups)
+
+
+def class_gains(means: Tensor, noise: Tensor, proportions: Tensor, groups: Tensor) -> Tensor:
+    """[classes, dim]: the part of each class's departure that `shrink_classes` keeps."""
+    variances = noise.square() * (1 - 2 * proportions[:, None]) + _overall_noise(noise, proportions).square()
+    return _gains(means - proportions @ means, variances.clamp_min(1e-30).sqrt(), groups)
+
+
+def _overall_noise(noise: Tensor, proportions: Tensor) -> Tensor:
+    return (proportions @ noise.mul(proportions[:, None]).mul(noise)).sqrt()[None]
 
 
 def shrink_maps(means: Tensor, noise: Tensor, proportions: Tensor, side: int) -> Tensor:
@@ -78,12 +87,12 @@ def clean_eigenvalues(values: Tensor, noise: float) -> Tensor:
     return cleaned.clamp_min(floor)
 
 
-def _wiener(values: Tensor, noise: Tensor, groups: Tensor) -> Tensor:
+def _gains(values: Tensor, noise: Tensor, groups: Tensor) -> Tensor:
     # Rows with less noise say more about the signal's variance.
     trust = noise.pow(-2) / noise.pow(-2).sum()
     excess = (trust * (values.square() - noise.square())).sum(0)
     signal = group_means(excess, groups).clamp_min(0)
-    return values * signal / (signal + noise.square())
+    return signal / (signal + noise.square())
 
 
 def cosine_basis(side: int) -> Tensor:

@@ -64,7 +64,7 @@ def resolve(
     weights = {
         role: find_weights(given, flag=flag_of(role)) for role, given in setup.extractors.items() if role in read
     }
-    specs = {role: _spec(found, side if role == FIRST else None) for role, found in weights.items()}
+    specs = {role: _spec(found, side if role == FIRST else None, preset.enlarging) for role, found in weights.items()}
     scale = (1 - preset.count_share) / sum(view.share for view in views)
     views = [ViewSpec(COUNT, COUNT, preset.count_share), *(replace(v, share=v.share * scale) for v in views)]
     if len({view.name for view in views}) < len(views):
@@ -88,5 +88,5 @@ def chosen_extractors(name: str, preset: Preset, given: dict[str, str | None]) -
     return chosen
 
 
-def _spec(weights: Weights, side: int | None) -> ExtractorSpec:
-    return ExtractorSpec(weights.name, weights.sha256, side or weights.side)
+def _spec(weights: Weights, side: int | None, enlarging: str) -> ExtractorSpec:
+    return ExtractorSpec(weights.name, weights.sha256, side or weights.side, enlarging)

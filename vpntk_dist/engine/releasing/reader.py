@@ -18,9 +18,10 @@ from vpntk_dist.engine.feature_map import FeatureMap, signal_names
 from vpntk_dist.engine.releasing.decoding import decode_blocks, default_workers
 from vpntk_dist.engine.releasing.row_cache import ABOUT, FOLDER_PREFIX, Place, RowCache, joined, merged
 from vpntk_dist.engine.releasing.scratch import make_private
+from vpntk_dist.engine.resampling import filled
 from vpntk_dist.engine.signals import ancestry, find_signal, taps
-from vpntk_dist.release.recipe import PIXELS, Tap
-from vpntk_kernels import BLOCK_ROWS, stretch
+from vpntk_dist.release.recipe import BILINEAR, PIXELS, Tap
+from vpntk_kernels import BLOCK_ROWS
 from vpntk_shards import ShardSet, decode_square
 from vpntk_shards.threads import in_threads
 
@@ -219,8 +220,8 @@ class Reader:
         checks = [rows["usable"]] if "usable" in rows else []
         if PIXELS in route:
             with phase("decoding"):
-                backend = self.feature_map.compute.backend
-                images = stretch(rows["canvas"], rows["sides"], torch.float32, backend=backend)
+                enlarging = self.feature_map.recipe.enlarging
+                images = filled(rows["canvas"], rows["sides"], enlarging, self.feature_map.compute.backend)
             known |= self.feature_map.signals(images, [PIXELS])
             checks.append(rows["sides"] > 0)
         made = {name: t for name, t in self.feature_map.derive(known, names, rounded=True).items() if name in route}
@@ -244,7 +245,7 @@ class Reader:
             extractors += [msgspec.to_builtins(recipe.by_role[role]), str(self.feature_map.extractor_of(role).dtype)]
         specs = [msgspec.to_builtins(spec) for part in parts if (spec := find_signal(part, recipe.signals))]
         own = [] if Tap.of(name) else [recipe.channels, recipe.seed, specs]
-        return [recipe.size, *extractors, *own]
+        return [recipe.size, recipe.enlarging, *extractors, *own]
 
 
 def default_batch_size(feature_map: FeatureMap) -> int:
@@ -269,7 +270,7 @@ def _samples(batch: Batch) -> Tensors:
 
 
 def decode_images(
-    stored: Sequence[bytes | None], size: int, device: torch.device, fit: str = "auto"
+    stored: Sequence[bytes | None], size: int, device: torch.device, fit: str, enlarging: str = BILINEAR
 ) -> tuple[Tensor, list[bool]]:
     """Images [n, 3, size, size] in [0, 1], and whether each could be read. `fit` is their manifest's or release's."""
     canvas = torch.zeros(len(stored), size, size, 3, dtype=torch.uint8)
@@ -279,5 +280,5 @@ def decode_images(
         if pixels is not None:
             side = sides[row] = len(pixels)
             rows[row, :side, :side] = pixels
-    images = stretch(canvas.to(device), torch.tensor(sides, dtype=torch.int32).to(device), torch.float32)
+    images = filled(canvas.to(device), torch.tensor(sides, dtype=torch.int32).to(device), enlarging)
     return images, [side > 0 for side in sides]

@@ -2,7 +2,7 @@
 
 from vpntk_dist.classifier.rounds import Part, head_rounds
 from vpntk_dist.engine.extractors import POOLED
-from vpntk_dist.release.recipe import Preset, Round, Setup, ViewSpec
+from vpntk_dist.release.recipe import BICUBIC, Preset, Round, Setup, ViewSpec
 
 CENTRE = "centre"
 MEAN = "mean"
@@ -25,4 +25,4 @@ def _rounds(setup: Setup) -> list[Round]:
     return [centre, moments, *classifier]
 
 
-FEATURES = Preset(_rounds, prompt="gaussian", size=SIDE, extractor="facebook/dinov2-small")
+FEATURES = Preset(_rounds, prompt="gaussian", size=SIDE, extractor="facebook/dinov2-small", enlarging=BICUBIC)

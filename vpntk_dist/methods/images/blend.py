@@ -16,10 +16,10 @@ from vpntk_dist.classifier.model import Classifier
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.storage import Json
 from vpntk_dist.common.tensors import Tensors
-from vpntk_dist.engine.extractors import resize
 from vpntk_dist.engine.fitting.denoise import shrink_classes
 from vpntk_dist.engine.objective import Objective
 from vpntk_dist.engine.prompts import Context, Prompt, Settings, require_views
+from vpntk_dist.engine.resampling import resize
 from vpntk_dist.generators.drawing import survey
 from vpntk_dist.methods.images import blending
 from vpntk_dist.methods.images.canvas import DETAIL_SIDE

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vpntk_dist.engine.extractors import resize
+from vpntk_dist.engine.resampling import resize
 
 #: Pictures are compared at this side.
 SIDE = 64

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vpntk_dist.engine.extractors import resize
+from vpntk_dist.engine.resampling import resize
 from vpntk_dist.methods.images.spectrum import LEAST_SIDE, Spectrum
 from vpntk_dist.methods.images.style import Style, Traits
 

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vpntk_dist.engine.extractors import resize
 from vpntk_dist.engine.fitting.denoise import cosine_basis, frequencies
+from vpntk_dist.engine.resampling import resize
 
 LEAST_SIDE = 8
 #: `spectrum` keeps frequencies up to this many half-cycles an image.

@@ -18,9 +18,9 @@ from torch import Tensor, nn
 from vpntk_dist.classifier.model import Classifier
 from vpntk_dist.classifier.rounds import WAVELETS
 from vpntk_dist.common.storage import Json
-from vpntk_dist.engine.extractors import resize
 from vpntk_dist.engine.objective import Objective
 from vpntk_dist.engine.prompts import Context, Prompt, Settings, require_views
+from vpntk_dist.engine.resampling import resize
 from vpntk_dist.generators.drawing import scored_bank
 from vpntk_dist.methods.images import fields, rounds
 from vpntk_dist.methods.images.canvas import DETAIL_SIDE, GRID, SIDE, Canvas, layout_side

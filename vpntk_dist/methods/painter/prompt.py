@@ -16,10 +16,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vpntk_dist.common.storage import Json
-from vpntk_dist.engine.extractors import resize
 from vpntk_dist.engine.fitting.denoise import shrink_classes, shrink_maps, spectral_groups
 from vpntk_dist.engine.objective import Objective, released_targets, shares
 from vpntk_dist.engine.prompts import Context, Prompt, Settings, require_views
+from vpntk_dist.engine.resampling import resize
 from vpntk_dist.generators.drawing import draw_bank, pick
 from vpntk_dist.methods.images.fields import smooth, warped
 from vpntk_dist.methods.images.spectrum import Spectrum

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.storage import Json
 from vpntk_dist.common.tensors import Tensors
-from vpntk_dist.engine.extractors import resize
 from vpntk_dist.engine.objective import Objective, released_targets
 from vpntk_dist.engine.prompts import Context, Prompt, Settings
+from vpntk_dist.engine.resampling import resize
 from vpntk_dist.methods.rivals.embeddings import Fourier
 
 _HIDDEN = 200

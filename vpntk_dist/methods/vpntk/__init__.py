@@ -9,6 +9,6 @@ image's *pixels*. A block of images descends together, on a canvas that doubles 
     xᵢ = ceiling(startᵢ + promptᵢ)
 
 `rounds` says what is released, `signals` what is computed from an image, and `tuning` holds the constants. `starts` and
-`outline` give startᵢ, `goal` reads the noisy sums, `loss` compares the block with them, `canvas` takes a step, and
-`descent` is the loop of `sample`. `pixels` is the prompt that joins them.
+`outline` give startᵢ, `goal` reads the noisy sums, `aims` and `loss` compare the block with them, `canvas` takes a
+step, and `descent` is the loop of `sample`. `pixels` is the prompt that joins them.
 """

@@ -10,9 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vpntk_dist.methods.vpntk.resampling import resampled, resizing
+from vpntk_dist.engine.resampling import resampled, resizing
 from vpntk_dist.methods.vpntk.signals import Bands
 from vpntk_dist.methods.vpntk.tuning import FIRST_FINE_BAND, Tuning
+from vpntk_dist.release.recipe import BICUBIC
 
 #: Keeps a band without any energy from dividing by zero.
 _TINY = 1e-30
@@ -49,7 +50,7 @@ class Canvas:
     @torch.no_grad()
     def load(self, images: Tensor, ceiling: Tensor) -> None:
         """Begin from images of this side or less. `ceiling` [n, axes, bands] is for a canvas of one pixel."""
-        enlarging = resizing(images.shape[-1], self.side, "bicubic").to(images.device)
+        enlarging = resizing(images.shape[-1], self.side, BICUBIC).to(images.device)
         # One channel of grey has a third of the energy that three have.
         scale = self.side * (self.pixels.shape[1] / 3) ** 0.5
         self._ceiling.copy_(ceiling[:, :, : self.bands] * scale)

@@ -1,6 +1,6 @@
 """The loop of `sample`: one block of images descends on a small canvas, and again on each of twice the side."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import groupby
 
@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from vpntk_dist.engine.fitting.graphed import as_graph
+from vpntk_dist.engine.prompts import SampleBlock
+from vpntk_dist.engine.resampling import moving, resampled, resizing
 from vpntk_dist.methods.vpntk.canvas import Canvas
 from vpntk_dist.methods.vpntk.loss import Pass
-from vpntk_dist.methods.vpntk.resampling import moving, resampled, resizing
 from vpntk_dist.methods.vpntk.rounds import REACH
 from vpntk_dist.methods.vpntk.tuning import Tuning
 
@@ -49,9 +50,11 @@ class Octave:
         self._tuning = tuning
         device = canvas.pixels.device
         self._labels = torch.zeros(len(canvas.pixels), dtype=torch.int64, device=device)
+        self._leanings = torch.zeros(len(canvas.pixels), passes[0].feature_map.classes, device=device)
         self._pulls = []
         for own in passes:
-            pull = partial(self._pull, own, resizing(canvas.side, own.side).to(device))
+            to_its_side = resizing(canvas.side, own.side, own.feature_map.recipe.enlarging)
+            pull = partial(self._pull, own, to_its_side.to(device))
             self._pulls.append(as_graph(pull, device, repeatable=True))
         self._step = as_graph(canvas.step, device)
 
@@ -59,9 +62,10 @@ class Octave:
         """A transformer costs several times what a convolutional network does."""
         return 1 if own.is_convolutional else self._tuning.period
 
-    def descend(self, labels: Tensor, rates: Tensor, steps: int) -> Iterator[Tensor]:
+    def descend(self, labels: Tensor, leanings: Tensor, rates: Tensor, steps: int) -> Iterator[Tensor]:
         """Move the canvas from what was loaded, and give the loss at each step. `rates` is by band."""
         self._labels.copy_(labels)
+        self._leanings.copy_(leanings)
         periods = [self.period(own) for own in self.passes]
         quickest = min(periods)
         losses = rates.new_zeros(len(periods))
@@ -81,7 +85,7 @@ class Octave:
         pixels = self.canvas.pixels
         moves = torch.empty(3, device=pixels.device).uniform_(-self._tuning.jitter, self._tuning.jitter)
         rows, columns = moving(own.side, 1 + moves[0], moves[1:]) @ to_its_side
-        loss = own.loss(resampled(pixels, rows, columns), self._labels)
+        loss = own.loss(resampled(pixels, rows, columns), self._labels, self._leanings)
         (gradient,) = torch.autograd.grad(loss, pixels)
         # A pass that is taken less often counts for more, as far as its steps point in different directions.
         self.canvas.gradient.addcdiv_(gradient, gradient.norm() + _TINY, value=self.period(own) ** 0.5)
@@ -95,11 +99,9 @@ class Descent:
         self.octaves = octaves
         self._tuning = tuning
 
-    def run(
-        self, images: Tensor, ceiling: Tensor, labels: Tensor, effort: float, report: Callable[..., None]
-    ) -> Tensor:
+    def run(self, images: Tensor, ceiling: Tensor, block: SampleBlock, leanings: Tensor) -> Tensor:
         """From starting images to those of the last octave."""
-        steps = max(1, round(self._tuning.steps * effort))
+        steps = max(1, round(self._tuning.steps * block.effort))
         # A step's time grows about as the canvas's side does.
         work = steps * sum(octave.canvas.side for octave in self.octaves)
         done = 0
@@ -109,9 +111,9 @@ class Descent:
             canvas.load(images, ceiling)
             rates = torch.full_like(canvas.rates, self._tuning.rate)
             rates[:earlier_bands] *= self._tuning.settling**number
-            for loss in octave.descend(labels, rates, steps):
+            for loss in octave.descend(block.labels, leanings, rates, steps):
                 done += canvas.side
-                report(done / work, loss=loss)
+                block.report(done / work, loss=loss)
             images = canvas.pixels.detach()
             earlier_bands = canvas.bands - 1  # The last lay partly beyond this canvas.
         return images.clone()

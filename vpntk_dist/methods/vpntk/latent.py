@@ -6,8 +6,8 @@ from torch import Tensor, nn
 from vpntk_dist.common import local_names
 from vpntk_dist.common.errors import UserError
 from vpntk_dist.common.storage import Json
-from vpntk_dist.engine.extractors import resize
 from vpntk_dist.engine.prompts import Prompt, Settings
+from vpntk_dist.engine.resampling import resize
 from vpntk_dist.generators import DifferentiableGenerator, load_generator
 
 #: The embedding's shift is relative to the embedding's own size, or to this if that is less.

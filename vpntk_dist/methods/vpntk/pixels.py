@@ -10,12 +10,11 @@ from torch import Tensor
 
 from vpntk_dist.common import seeds
 from vpntk_dist.common.storage import Json
-from vpntk_dist.common.tensors import Tensors
-from vpntk_dist.engine.extractors import resize
 from vpntk_dist.engine.prompts import Context, Prompt, SampleBlock, Settings, require_views
+from vpntk_dist.engine.resampling import resize
 from vpntk_dist.methods.vpntk.canvas import Canvas
 from vpntk_dist.methods.vpntk.descent import Descent, Octave, canvas_sides, judging
-from vpntk_dist.methods.vpntk.goal import home_of, is_map, read_means, site_maps
+from vpntk_dist.methods.vpntk.goal import Estimate, read_means, site_maps
 from vpntk_dist.methods.vpntk.loss import Site, passes
 from vpntk_dist.methods.vpntk.outline import Guide, alignment
 from vpntk_dist.methods.vpntk.rounds import BANDS
@@ -39,12 +38,10 @@ COMPILED_FROM = 50_000
 class Pixels(Prompt):
     """Nothing is trained in `fit`: each image gets a prompt of its own when it is drawn."""
 
-    defaults = Settings(steps=0, batch_size=CPU_BLOCK, lr=0, surrogate=4.0)
+    defaults = Settings(steps=0, batch_size=CPU_BLOCK, lr=0)
     joint = True
     has_effort = True
     needs_release = True
-    #: [sites, classes, Σ widths]: the filtered means of the views in `widths`, side by side.
-    means: Tensor
     #: [axes, bands]: how far an image's levels may lie above those of its start.
     headroom: Tensor
 
@@ -57,9 +54,10 @@ class Pixels(Prompt):
         self._sides = canvas_sides(config["bands"]["side"])
         self._first_bands = self._bands(self._sides[0])
         self.guide = Guide(self._first_bands, config["classes"])
-        if config["widths"]:
-            width = sum(config["widths"].values())
-            self.register_buffer("means", torch.zeros(config["sites"], config["classes"], width))
+        for number, shapes in enumerate(config["shapes"].values()):
+            for name, shape in zip(Estimate._fields, shapes, strict=True):
+                self.register_buffer(f"{name}{number}", torch.zeros(shape))
+        if config["shapes"]:
             self.register_buffer("headroom", torch.zeros(self.starts.channels, Bands(**config["bands"]).count))
 
     @classmethod
@@ -76,7 +74,7 @@ class Pixels(Prompt):
             "bands": bands,
             "starts": starts.config,
             "tuning": asdict(towards(Tuning(), ALIGNED_TUNING, aligned)),
-            "widths": {},
+            "shapes": {},
         }
         prompt = cls(config)
         prompt.starts = starts
@@ -93,11 +91,11 @@ class Pixels(Prompt):
     def prepare(self, context: Context) -> None:
         """A model that holds no means, as those of earlier versions do not, reads them from its release now."""
         device = context.ranks.device
-        if not self.config["widths"]:
+        if not self.config["shapes"]:
             self._keep(*self._read(context))
             self.to(device)
         self._feature_map = context.feature_map
-        self._passes = passes(self._sites(context), context.settings.surrogate)
+        self._passes = passes(self._sites(context))
         self._descent = lru_cache(maxsize=1)(self._new_descent)
 
     def draw(self, block: SampleBlock) -> Tensor:
@@ -108,7 +106,8 @@ class Pixels(Prompt):
         starts = self.starts(block.labels, block.noise, self._sides[0])
         ceiling = (levels(self._first_bands, starts, self.headroom.shape[1]) + self.headroom).exp()
         starts = self.guide(starts, block.labels, ceiling)
-        images = descent.run(starts, ceiling, block.labels, block.effort, block.report)
+        leanings = torch.randn(len(starts), self.config["classes"], device=device)
+        images = descent.run(starts, ceiling, block, leanings)
         return resize(images, self._size).expand(-1, 3, -1, -1)
 
     def bank_images(self) -> Tensor | None:
@@ -131,31 +130,25 @@ class Pixels(Prompt):
             self._feature_map.compile()
         octaves = []
         for side in self._sides:
-            canvas = Canvas(self._bands(side).to(self.means.device), rows, self.starts.channels, self.tuning)
+            canvas = Canvas(self._bands(side).to(self.headroom.device), rows, self.starts.channels, self.tuning)
             octaves.append(Octave(canvas, judging(self._passes, side, side == self._sides[-1]), self.tuning))
             if side >= self._size:
                 break
         return Descent(octaves, self.tuning)
 
     def _sites(self, context: Context) -> list[Site]:
-        """Their goals are the means, with the classes set further apart and the positions made stronger."""
         release = context.release
-        widths = self.config["widths"]
-        counts = torch.stack([site.counts() for site in release.sources]).to(self.means)
+        counts = torch.stack([site.counts() for site in release.sources]).to(self.headroom)
         sites = []
-        for feature_map, own, means in zip(site_maps(release, context.feature_map), counts, self.means, strict=True):
-            overall = own / own.sum() @ means
-            guided = overall + self.tuning.guidance * (means - overall)
-            site = Site(feature_map, (own / counts.sum(0))[:, None], {}, {})
-            for view, goal in zip(widths, guided.split(list(widths.values()), 1), strict=True):
-                spec = release.recipe.view(view)
-                site.goals[view] = goal * (self.tuning.pull if is_map(feature_map, spec) else 1)
-                if home := home_of(feature_map, spec, goal, self.tuning.closeness * site.shares[:, 0]):
-                    site.homes[view] = home
-            sites.append(site)
+        for site, feature_map in enumerate(site_maps(release, context.feature_map)):
+            estimates = {
+                view: Estimate(*(self.get_buffer(f"{name}{number}")[site] for name in Estimate._fields))
+                for number, view in enumerate(self.config["shapes"])
+            }
+            sites.append(Site(feature_map, estimates, counts[site], counts.sum(0), self.tuning))
         return sites
 
-    def _read(self, context: Context) -> tuple[list[Tensors], Tensor]:
+    def _read(self, context: Context) -> tuple[list[dict[str, Estimate]], Tensor]:
         """Each site's means, and the headroom. Both come from the release and from a look at some starting images."""
         release = context.release
         device = self.starts.bank.device
@@ -167,10 +160,15 @@ class Pixels(Prompt):
         real = _band_shape(release).shape_of(release.mean(BANDS)[0].float()).to(device)
         return means, headroom(self._first_bands, resize(examples, self._sides[0]), real)
 
-    def _keep(self, means: list[Tensors], room: Tensor) -> None:
-        self.config = self.config | {"widths": {view: own.shape[1] for view, own in sorted(means[0].items())}}
-        joined = [torch.cat([site[view] for view in self.config["widths"]], 1) for site in means]
-        self.register_buffer("means", torch.stack(joined))
+    def _keep(self, sites: list[dict[str, Estimate]], room: Tensor) -> None:
+        """Each part of each view's estimate becomes a buffer, with a row for each site."""
+        shapes = {}
+        for number, view in enumerate(sorted(sites[0])):
+            parts = [torch.stack(part) for part in zip(*(site[view] for site in sites), strict=True)]
+            shapes[view] = [list(part.shape) for part in parts]
+            for name, part in zip(Estimate._fields, parts, strict=True):
+                self.register_buffer(f"{name}{number}", part)
+        self.config = self.config | {"shapes": shapes}
         self.register_buffer("headroom", room)
 
 

@@ -14,7 +14,7 @@ from vpntk_dist.engine.weights import find_weights
 from vpntk_dist.methods.images.rounds import appearance_rounds
 from vpntk_dist.methods.vpntk import tuning
 from vpntk_dist.methods.vpntk.signals import Bands
-from vpntk_dist.release.recipe import SECOND, Preset, Round, Setup, SignalSpec, Tap, ViewSpec, flag_of
+from vpntk_dist.release.recipe import BICUBIC, SECOND, Preset, Round, Setup, SignalSpec, Tap, ViewSpec, flag_of
 
 #: Each is the name of a view, and of its signal.
 BANDS = "bands"
@@ -60,7 +60,8 @@ def _rounds(setup: Setup) -> list[Round]:
 def reading(role: str, name: str, size: int, is_last: bool) -> Reading:
     """A convolutional network reads any side, and a transformer only those that it was trained for.
 
-    The last extractor is read up to the images' side, and the others at their least side alone.
+    The last extractor is read up to the images' side, and the others at their least side alone. A recipient enlarges
+    small images to the trained side, so a convolutional one reads them enlarged too.
     """
     try:
         weights = find_weights(name, flag=flag_of(role))
@@ -77,7 +78,7 @@ def reading(role: str, name: str, size: int, is_last: bool) -> Reading:
     if extractor.is_convolutional:
         coarsest = round(weights.side * tuning.COARSEST_READING)
         sides = [coarsest, 2 * coarsest]
-        while is_last and sides[-1] * REACH < size:
+        while is_last and sides[-1] * REACH < max(size, min(weights.side, tuning.MOST_ENLARGED * size)):
             sides.append(2 * sides[-1])
     else:
         sides = [weights.least_side]
@@ -115,14 +116,16 @@ def _outline(size: int) -> Round:
 
 
 def _centred_means(signal: str, part: float) -> Rounds:
-    """Class means of a signal, after two rounds that find its centre. Rows are brought back to norm 1 after each."""
-    centre = ViewSpec(f"centre({signal})", "mean", part * tuning.SHARES["centres"] / 2, signal, by_class=False)
-    shifted = SignalSpec(f"shifted({signal})", "centred", (signal,), {"means": [centre.name], "leading": None})
-    offset = ViewSpec(f"offset({signal})", "mean", centre.share, shifted.name, by_class=False)
-    means = [centre.name, offset.name]
-    centred = SignalSpec(f"centred({signal})", "centred", (signal,), {"means": means, "leading": None})
-    by_class = ViewSpec(f"mean({signal})", "mean", part * tuning.SHARES["means"], centred.name)
-    return [[centre], [shifted, offset], [centred, by_class]]
+    """Class means of a signal, after the rounds that find its centre. Rows are brought back to norm 1 after each."""
+    names = [f"centre{number}({signal})" for number in range(tuning.CENTRINGS)]
+    share = part * tuning.SHARES["centres"] / len(names)
+    rounds: Rounds = [[ViewSpec(names[0], "mean", share, signal, by_class=False)]]
+    for number in range(1, len(names) + 1):
+        options = {"means": names[:number], "leading": None}
+        rows = SignalSpec(f"centred{number}({signal})", "recentred", (signal,), options)
+        if number < len(names):
+            rounds.append([rows, ViewSpec(names[number], "mean", share, rows.name, by_class=False)])
+    return [*rounds, [rows, ViewSpec(f"mean({signal})", "mean", part * tuning.SHARES["means"], rows.name)]]
 
 
 VPNTK = Preset(
@@ -131,5 +134,6 @@ VPNTK = Preset(
     size=256,
     extractor="facebook/dinov2-small",
     most_classes=MOST_CLASSES,
+    enlarging=BICUBIC,
     others={SECOND: "timm/resnet18.a1_in1k"},
 )

@@ -6,12 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from vpntk_dist.classifier.views import Centred
 from vpntk_dist.engine.fitting.denoise import frequencies
+from vpntk_dist.engine.resampling import resampled
 from vpntk_dist.engine.signals import Signal
 from vpntk_dist.engine.views import unit
 from vpntk_dist.methods.images.spectrum import Spectrum
-from vpntk_dist.methods.vpntk.resampling import resampled
 from vpntk_dist.release.recipe import Recipe, SignalSpec
+from vpntk_dist.release.release import Release
 from vpntk_kernels import layer_positions, layer_statistics
 
 
@@ -22,6 +24,25 @@ class Statistics(Signal):
 
     def forward(self, layer: Tensor) -> Tensor:
         return layer_statistics(layer, backend=self.backend, **self.spec.options)
+
+
+class Recentred(Centred):
+    """Of statistics. Each centre is released for what those before it leave, so its error is smaller."""
+
+    def adapt(self, earlier: Release) -> None:
+        centres = [centre(*earlier.mean(view)) for view in self.spec.options["means"]]
+        self.standardiser.centres = torch.stack(centres).float()
+
+
+def centre(mean: Tensor, noise: Tensor) -> Tensor:
+    """Channels are much alike, and so are a channel's mean and deviation. The rest is shrunk by Wiener's filter."""
+    means, deviations = mean.view(2, -1)
+    parts = torch.stack([means + deviations, means - deviations]) / 2
+    rest = parts - parts.mean(1, keepdim=True)
+    noisy = (noise.square() / 2 / rest.square().mean(1, keepdim=True)).clamp_max(1)
+    common, contrary = parts - noisy * rest
+    centre = torch.cat([common + contrary, common - contrary])
+    return centre / centre.norm().clamp_min(1)
 
 
 class Positions(Signal):

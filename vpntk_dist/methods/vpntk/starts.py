@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from vpntk_dist.classifier.model import Classifier
 from vpntk_dist.common.storage import Json
-from vpntk_dist.engine.extractors import resize
 from vpntk_dist.engine.prompts import Context
+from vpntk_dist.engine.resampling import resize
 from vpntk_dist.generators.drawing import pick, scored_bank
 from vpntk_dist.methods.images.steered import Steered
 from vpntk_dist.methods.vpntk import tuning

@@ -14,14 +14,16 @@ from vpntk_dist.methods.images.steered import Steering
 
 #: Parts of what the class sizes leave of the budget. Each is split evenly among its views.
 SHARES = {
-    "classifier": 0.33,
-    "appearance": 0.15,
+    "classifier": 0.3,
+    "appearance": 0.1,
     "bands": 0.01,
-    "outline": 0.04,
-    "centres": 0.05,
-    "means": 0.28,
-    "positions": 0.14,
+    "outline": 0.03,
+    "centres": 0.08,
+    "means": 0.36,
+    "positions": 0.12,
 }
+#: The rounds that find the centre of each row of statistics.
+CENTRINGS = 4
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ CONVOLUTIONAL = Layers(statistics=(1 / 4, 1 / 2, 3 / 4, 1), positions=(3 / 4, 1 
 TRANSFORMER = Layers(statistics=(4 / 12, 7 / 12, 10 / 12), positions=(7 / 12,))
 #: A convolutional network reads from this part of its trained side, in octaves up to the images' side.
 COARSEST_READING = 1 / 4
+#: It reads small images enlarged about this many times, or to its trained side if that is less.
+MOST_ENLARGED = 3.5
 #: Keeps the deviation of a constant channel differentiable.
 LEAST_VARIANCE = 1e-6
 #: The options of `Bands`. The floor is about the variance of rounding to 8 bits.
@@ -86,7 +90,11 @@ class Tuning:
     #: A transformer's pass is taken at one step in so many.
     period: int = 2
     #: Multiplies how each class differs from all. Another network sees only part of what the descent puts in.
-    guidance: float = 1.3
+    guidance: float = 1.1
+    #: What a direction counts for when noise hides all that the classes differ by there. Without noise it is 1.
+    least_trust: float = 0.2
+    #: How far images vary where the classes differ, as a part of how far the classes do.
+    leaning: float = 0.6
     #: How strongly each image is drawn to its class's mean statistics. Without it, freaks cancel in the mean.
     closeness: float = 0.15
     #: Multiplies the mean positions, which draws each image's parts to their places.
