@@ -186,19 +186,19 @@ def row_aim(release, gains=1.0, **changes):
     means = release.mean(spec.name)[0].float()
     estimate = Estimate(means, torch.eye(2, means.shape[1]), torch.ones(3, 3) * gains)
     settings = replace(tuning.Tuning(), guidance=1, **changes)
-    return RowAim(estimate, torch.ones(3) / 3, settings, feature_map.maker(spec.signal)), feature_map, spec, means
+    return RowAim(estimate, torch.ones(3) / 3, settings, feature_map.maker(spec.signal)), feature_map, means
 
 
 def test_an_aim_undoes_the_centring_of_its_class_means(release_of):
-    aim, feature_map, *_ = row_aim(Release.load(release_of("vpntk")))
+    aim, feature_map, _ = row_aim(Release.load(release_of("vpntk")))
     images, labels = zip(*pictures(90), strict=True)
     pixels = resize(torch.stack([torch.tensor(image) for image in images]).permute(0, 3, 1, 2) / 255, 8)
-    rows = feature_map.signals(pixels, [aim.raw])[aim.raw]
+    rows = feature_map.signals(pixels, [aim.signal])[aim.signal]
     assert torch.cdist(rows, aim.homes).argmin(1).tolist() == list(labels)
 
 
 def test_a_direction_counts_as_far_as_the_filter_kept_it(release_of):
-    aim, _, _, means = row_aim(Release.load(release_of("vpntk")), torch.tensor([1, 0.5, 0]), least_trust=0.2)
+    aim, _, means = row_aim(Release.load(release_of("vpntk")), torch.tensor([1, 0.5, 0]), least_trust=0.2)
     trust = torch.tensor([1, 0.6, 0.2, 0.2])
     steps = torch.eye(4, means.shape[1])
     assert torch.allclose(torch.stack([aim.of_classes(aim.goal + step)[0] for step in steps]), trust, atol=1e-5)
@@ -207,12 +207,13 @@ def test_a_direction_counts_as_far_as_the_filter_kept_it(release_of):
 
 
 def test_each_image_is_asked_to_lean_its_own_way_between_the_classes(release_of):
-    aim, _, spec, means = row_aim(Release.load(release_of("vpntk")), closeness=0, leaning=3**0.5)
+    aim, _, means = row_aim(Release.load(release_of("vpntk")), leaning=3**0.5)
     labels = torch.zeros(2, dtype=torch.int64)
-    block = Block(labels, F.one_hot(labels, 3).T / 2, torch.tensor([[0.0, 1, 0], [0, 0, 1]]))
+    members = F.one_hot(labels, 3).T.float()
+    block = Block(labels, members, members / 2, torch.tensor([[0.0, 1, 0], [0, 0, 1]]))
 
     def loss(rows):
-        return float(aim.of_images({spec.signal: rows, aim.raw: rows}, block).sum())
+        return float(aim.of_leanings(rows, block).sum())
 
     assert loss(means[[1, 2]]) < 1e-6
     assert loss(means[[2, 1]]) > loss(means[[0, 0]]) > 0.01

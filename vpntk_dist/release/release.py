@@ -157,7 +157,7 @@ def _whole_recipe(recipe: Recipe) -> Json:
     described = msgspec.to_builtins(recipe)
     described |= described.pop("others")
     for role in recipe.by_role if recipe.enlarging == BILINEAR else ():  # Earlier versions left it unsaid.
-        del described[role]["enlarging"]
+        described[role].pop("enlarging", None)
     views = [{"source" if key == "signal" else key: v for key, v in view.items()} for view in described["views"]]
     return described | {"views": views}
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -242,7 +242,7 @@ class Reader:
         parts = ancestry([name], self.feature_map.recipe.signals)
         extractors = []
         for role in sorted({tap.role for tap in taps([name], recipe.signals)}):
-            extractors += [msgspec.to_builtins(recipe.by_role[role]), str(self.feature_map.extractor_of(role).dtype)]
+            extractors += [asdict(recipe.by_role[role]), str(self.feature_map.extractor_of(role).dtype)]
         specs = [msgspec.to_builtins(spec) for part in parts if (spec := find_signal(part, recipe.signals))]
         own = [] if Tap.of(name) else [recipe.channels, recipe.seed, specs]
         return [recipe.size, recipe.enlarging, *extractors, *own]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from vpntk_dist.classifier.views import Centred
-from vpntk_dist.common.tensors import Tensors
+from vpntk_dist.engine.views import View
 from vpntk_dist.methods.vpntk.goal import Estimate
 from vpntk_dist.methods.vpntk.tuning import Tuning
 
@@ -20,24 +20,30 @@ from vpntk_dist.methods.vpntk.tuning import Tuning
 _LEAST_RADIUS = 0.1
 #: Images lean in at most so many of the directions in which the classes differ.
 _MOST_LEANINGS = 32
+_TINY = 1e-12
 
 
 class Block(NamedTuple):
     labels: Tensor
-    #: [classes, n]: takes rows to their classes' means.
+    #: [classes, n]: which images each class has, and the same over their number.
+    members: Tensor
     averaging: Tensor
     #: [n, classes], standard normal: how each image leans towards each class, or away from it.
     leanings: Tensor
 
 
 class MapAim:
-    def __init__(self, estimate: Estimate, proportions: Tensor, tuning: Tuning) -> None:
+    def __init__(self, estimate: Estimate, proportions: Tensor, tuning: Tuning, view: View) -> None:
+        #: What `loss` is given, as the extractor makes it.
+        self.signal = view.spec.signal
+        self._view = view
         overall = proportions @ estimate.means
-        self.goal = tuning.pull * overall.lerp(estimate.means, tuning.guidance)
+        self._goal = tuning.pull * overall.lerp(estimate.means, tuning.guidance)
 
-    def of_classes(self, means: Tensor) -> Tensor:
-        """[classes]."""
-        return (means - self.goal).square().sum(1)
+    def loss(self, maps: Tensor, block: Block) -> Tensor:
+        """[n]: each image's part."""
+        means = block.averaging @ self._view.scaled(maps.flatten(1))
+        return (means - self._goal).square().sum(1) @ block.members
 
 
 class RowAim:
@@ -57,10 +63,10 @@ class RowAim:
         regained = (departures @ self._directions.T * (1 / leading - 1 / self._trust)) @ self._directions
         self.goal = overall + departures / self._trust + regained
 
-        self._centred = signal.spec.name
-        #: Centred rows have norm 1, so they cannot show how far an image strays. Those before the centring do.
-        self.raw = signal.spec.needs[0]
-        self.homes, radius = _uncentred(overall + departures, signal.standardiser.centres)
+        (self.signal,) = signal.spec.needs
+        self._centres = signal.standardiser.centres
+        #: Centred rows have norm 1, so they cannot show how far an image strays. These are from before the centring.
+        self.homes, radius = _uncentred(overall + departures, self._centres)
         self._closeness = tuning.closeness / radius.square()
 
         classes = len(departures)
@@ -69,17 +75,25 @@ class RowAim:
         self._axes = axes.to(departures.device)
         self._places = (tuning.leaning / classes**0.5 * differences @ axes).to(departures.device)
 
+    def loss(self, raw: Tensor, block: Block) -> Tensor:
+        """The norms count as constants. Otherwise an image would gain by straying, which dilutes any other miss."""
+        rows = raw
+        for centre in self._centres:
+            rows = rows - centre
+            rows = rows / rows.detach().norm(dim=1, keepdim=True).clamp_min(_TINY)
+        strays = (raw - self.homes[block.labels]).square().sum(1)
+        losses = self.of_classes(block.averaging @ rows) @ block.members + self.of_leanings(rows, block)
+        return losses.addcmul(strays, self._closeness)
+
     def of_classes(self, means: Tensor) -> Tensor:
         misses = means - self.goal
         leading = (self._more_trust * (misses @ self._directions.T).square()).sum(1)
         return leading + (self._trust * misses.square()).sum(1)
 
-    def of_images(self, signals: Tensors, block: Block) -> Tensor:
-        """[n]. Real images vary most where the classes do: a road may run through a forest or a town."""
-        strays = (signals[self.raw] - self.homes[block.labels]).square().sum(1)
-        misses = signals[self._centred] @ self._axes - block.leanings @ self._places
-        misses = misses - (block.averaging @ misses.detach())[block.labels]
-        return misses.square().sum(1).addcmul(strays, self._closeness)
+    def of_leanings(self, rows: Tensor, block: Block) -> Tensor:
+        """Real images vary most where the classes do: a road may run through a forest or a town."""
+        misses = rows @ self._axes - block.leanings @ self._places
+        return (misses - (block.averaging @ misses.detach())[block.labels]).square().sum(1)
 
 
 def _uncentred(rows: Tensor, centres: Tensor) -> tuple[Tensor, Tensor]:

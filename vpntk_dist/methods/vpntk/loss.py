@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from vpntk_dist.classifier.views import Centred
-from vpntk_dist.engine.feature_map import FeatureMap, signal_names
+from vpntk_dist.engine.feature_map import FeatureMap
 from vpntk_dist.engine.signals import taps
 from vpntk_dist.methods.vpntk.aims import Block, MapAim, RowAim
 from vpntk_dist.methods.vpntk.goal import Estimate, matched_views
@@ -31,9 +31,12 @@ class Site:
         self.shares = counts / totals
         self.aims: dict[str, MapAim | RowAim] = {}
         for view, estimate in estimates.items():
-            signal = feature_map.maker(feature_map.recipe.view(view).signal)
             terms = estimate, counts / counts.sum(), tuning
-            self.aims[view] = RowAim(*terms, signal) if isinstance(signal, Centred) else MapAim(*terms)
+            signal = feature_map.maker(feature_map.recipe.view(view).signal)
+            if isinstance(signal, Centred):
+                self.aims[view] = RowAim(*terms, signal)
+            else:
+                self.aims[view] = MapAim(*terms, feature_map.views[view])
 
 
 @dataclass(frozen=True)
@@ -53,22 +56,15 @@ class Pass:
 
     def loss(self, images: Tensor, labels: Tensor, leanings: Tensor) -> Tensor:
         """Of images [n, 1 or 3, side, side]."""
-        shared = self.feature_map
-        names = signal_names(self.views)
+        names = [self.sites[0].aims[view.name].signal for view in self.views]
         with fastest_attention(images.device):
-            known = shared.derive({PIXELS: images}, shared.nearest(names, 0))
-        members = (labels == torch.arange(shared.classes, device=labels.device)[:, None]).float()
-        counts = members.sum(1, keepdim=True).clamp_min(1)
-        block = Block(labels, members / counts, leanings)
-        weights = 1 / counts[labels, 0]
+            signals = self.feature_map.derive({PIXELS: images}, names)
+        members = (labels == torch.arange(self.feature_map.classes, device=labels.device)[:, None]).float()
+        block = Block(labels, members, members / members.sum(1, keepdim=True).clamp_min(1), leanings)
         losses = []
         for site in self.sites:
-            signals = known | site.feature_map.derive(known, names)
-            means = site.feature_map.sums(self.views, signals, labels, weights)
-            aims = [site.aims[view] for view in means]
-            of_classes = torch.stack([aim.of_classes(own) for aim, own in zip(aims, means.values(), strict=True)])
-            of_images = [aim.of_images(signals, block) for aim in aims if isinstance(aim, RowAim)]
-            losses.append(torch.stack([*(of_classes @ members), *of_images]) @ site.shares[labels])
+            aims = [site.aims[view.name] for view in self.views]
+            losses.append(torch.stack([aim.loss(signals[aim.signal], block) for aim in aims]) @ site.shares[labels])
         return torch.cat(losses).sum()
 
 

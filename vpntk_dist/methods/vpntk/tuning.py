@@ -90,7 +90,7 @@ class Tuning:
     #: A transformer's pass is taken at one step in so many.
     period: int = 2
     #: Multiplies how each class differs from all. Another network sees only part of what the descent puts in.
-    guidance: float = 1.1
+    guidance: float = 1.2
     #: What a direction counts for when noise hides all that the classes differ by there. Without noise it is 1.
     least_trust: float = 0.2
     #: How far images vary where the classes differ, as a part of how far the classes do.
@@ -108,7 +108,7 @@ class Tuning:
 #: The energy of the mean outline from which images count as wholly aligned. Faces have 0.04, and brain scans 0.004.
 ALIGNED = 0.025
 ALIGNED_STARTS = {"rest": 0.25}
-ALIGNED_TUNING = {"decay": 0.9, "closeness": 0.3, "pull": 6.0, "smoothness": 0.4}
+ALIGNED_TUNING = {"decay": 0.9, "closeness": 0.3, "pull": 8.0, "smoothness": 0.4}
 
 Values = TypeVar("Values", Steering, Tuning)
 
