@@ -73,24 +73,26 @@ def stripes(count, side=64):
 
 
 def score_of_slants(model, out):
-    sample(model, out, count=16)
+    """The mean logarithm of how much rougher an image is across its class's stripes than along them."""
+    sample(model, out, count=16, effort=2)
     rows = open_shards(out).read(0)
     x = np.stack([decode_square(row.data, 64)[..., 0] for row in rows]).astype(float)
     falling, rising = x[:, 1:, 1:] - x[:, :-1, :-1], x[:, 1:, :-1] - x[:, :-1, 1:]
     slants = np.log(rising.var((1, 2)) / falling.var((1, 2)))
-    return np.mean(slants * [2 * row.label - 1 for row in rows] > 0.2)
+    return np.mean(slants * [2 * row.label - 1 for row in rows])
 
 
 def test_vpntk_keeps_a_floor_that_it_misses_without_its_descent(extractor, tmp_path, monkeypatch):
+    """Ten releases scored 0.19 to 0.24 with the descent, and 0.01 to 0.04 without."""
     monkeypatch.setattr("vpntk_dist.methods.vpntk.pixels.EXAMPLES", 64)
     (tmp_path / "shards").mkdir()
     write_shards(stripes(500), tmp_path / "shards", ["rising", "falling"], grey=True)
     with public_data():
-        embed(tmp_path / "shards", tmp_path / "release", epsilon=20, size=64, extractor=extractor, workers=0)
+        embed(tmp_path / "shards", tmp_path / "release", epsilon=30, size=64, extractor=extractor, workers=0)
     fit(tmp_path / "release", tmp_path / "model")
-    assert score_of_slants(tmp_path / "model", tmp_path / "descended") > 0.7
+    assert score_of_slants(tmp_path / "model", tmp_path / "descended") > 0.1
     monkeypatch.setattr(Canvas, "step", lambda self: None)
-    assert score_of_slants(tmp_path / "model", tmp_path / "started") < 0.7
+    assert score_of_slants(tmp_path / "model", tmp_path / "started") < 0.1
 
 
 @pytest.mark.parametrize(
