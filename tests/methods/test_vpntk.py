@@ -21,7 +21,7 @@ from vpntk_dist.engine.feature_map import Compute, open_feature_map, signal_name
 from vpntk_dist.engine.fitting.model import Model
 from vpntk_dist.engine.prompts import Context
 from vpntk_dist.engine.releasing.presets import chosen_extractors, load_preset, make_recipe
-from vpntk_dist.engine.resampling import filled, moving, resampled, resize, resizing
+from vpntk_dist.engine.resampling import enlarged_in_bytes, filled, moving, resampled, resize, resizing
 from vpntk_dist.engine.signals import taps
 from vpntk_dist.engine.weights import save_random_extractor
 from vpntk_dist.methods.vpntk import tuning
@@ -111,15 +111,17 @@ def test_the_matrices_resize_as_the_private_pass_does(before, after, enlarging):
 
 
 def test_small_images_are_enlarged_as_pillow_does_it():
-    canvas = (64 + 128 * random(4, 40, 40, 3)).byte()
+    """Only a tie may be rounded the other way. Without the rounding, `predict` and an export differ on dark scans."""
+    canvas = (255 * random(4, 40, 40, 3)).byte()
     sides = [1, 13, 40]
     *images, unreadable = filled(canvas, torch.tensor([*sides, 0]), "bicubic")
     assert not unreadable.any()
     for stored, side, image in zip(canvas, sides, images, strict=False):
         small = stored[:side, :side]
         expected = torch.tensor(np.array(Image.fromarray(small.numpy()).resize((40, 40), Image.Resampling.BICUBIC)))
-        assert (255 * image.permute(1, 2, 0) - expected).abs().max() < 1.2
-        assert torch.allclose(image, resize(small.permute(2, 0, 1)[None] / 255, 40, "bicubic")[0], atol=1e-5)
+        for enlarged in (image, enlarged_in_bytes(small.permute(2, 0, 1)[None] / 255, 40, "bicubic")[0]):
+            misses = (255 * enlarged.permute(1, 2, 0) - expected).abs()
+            assert misses.max() < 1.01 and misses.mean() < 0.01
 
 
 def test_the_matrices_zoom_and_shift_as_a_bicubic_sampler_does():

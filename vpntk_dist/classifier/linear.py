@@ -18,6 +18,7 @@ from vpntk_dist.classifier.rounds import ROWS
 from vpntk_dist.classifier.rows import Rows, Standardiser
 from vpntk_dist.engine.extractors import POOLED
 from vpntk_dist.engine.precision import probe_images
+from vpntk_dist.engine.resampling import enlarged_in_bytes
 from vpntk_dist.release.release import Release
 from vpntk_kernels import unpack_outer
 
@@ -57,7 +58,9 @@ class LinearClassifier(Classifier):
         self.shape = replace(self.shape, size=min(self.shape.size, side))
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.pooled(self.prepared(images)) @ self.weight.T + self.bias
+        """The extractor sees the pixels that a library's preprocessing would give it."""
+        enlarged = enlarged_in_bytes(self.prepared(images), self.extractor.side, self.shape.enlarging)
+        return self.pooled(enlarged) @ self.weight.T + self.bias
 
 
 def open_classifier(release: Release, extractor: str | None = None, balanced: bool = False) -> Classifier:

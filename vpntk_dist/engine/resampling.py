@@ -24,6 +24,20 @@ def resize(images: Tensor, side: int, enlarging: str = BILINEAR) -> Tensor:
     return resized.clamp(0, 1) if enlarging == BICUBIC else resized
 
 
+def enlarged_in_bytes(images: Tensor, side: int, enlarging: str) -> Tensor:
+    """As Pillow enlarges: across and then down, rounded after each. A network notices that rounding in flat areas."""
+    before = images.shape[-1]
+    if before == side:
+        return images
+    for shape in ((before, side), (side, side)):
+        images = _in_bytes(F.interpolate(images, shape, mode=enlarging, antialias=enlarging == BICUBIC))
+    return images
+
+
+def _in_bytes(images: Tensor) -> Tensor:
+    return (images.clamp(0, 1) * 255).round() / 255
+
+
 def resizing(before: int, after: int, enlarging: str = BILINEAR) -> Tensor:
     """[after, before]: what `resize` does along one axis."""
     return _interpolated(torch.eye(before)[None, None], before, (after, before), enlarging)[0, 0]
@@ -44,7 +58,8 @@ def filled(canvas: Tensor, sides: Tensor, enlarging: str, backend: str = "auto")
     places = (pixels + 0.5) * (sides[:, None] / size) - 0.5
     weights = _cubic(places, size, _ENLARGING) * (pixels < sides[:, None, None])
     weights = (weights / weights.sum(2, keepdim=True)).nan_to_num()[:, None]
-    return (weights @ (canvas.permute(0, 3, 1, 2) / 255) @ weights.mT).clamp_(0, 1)
+    widened = _in_bytes(canvas.permute(0, 3, 1, 2) / 255 @ weights.mT)
+    return _in_bytes(weights @ widened)
 
 
 def moving(side: int, zoom: Tensor, shifts: Tensor) -> Tensor:
