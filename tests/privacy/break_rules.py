@@ -14,7 +14,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 #: The test, the file, its text, and what breaks it.
 FAULTS = [
-    ("rule_1 and torch-dp-merf", "engine/views.py", "return mean_sums(self.", "return 1.001 * mean_sums(self."),
+    ("rule_1 and torch-vpntk", "engine/views.py", "return mean_sums(self.", "return 1.001 * mean_sums(self."),
+    ("rule_1 and torch-dp-merf", "methods/rivals/embeddings.py", "return mean_sums(", "return 1.001 * mean_sums("),
     ("rule_2_each", "engine/releasing/reader.py", 'len(block["labels"]), size', 'len(block["labels"]) - 1, size'),
     ("rule_2_a_block", "engine/releasing/private_pass.py", "if not (tally.visits == 1).all() or ", "if "),
     ("rule_2_a_person and pearl", "engine/releasing/private_pass.py", 'if unit == "image":', "if True:"),
