@@ -124,6 +124,13 @@ def test_small_images_are_enlarged_as_pillow_does_it():
             assert misses.max() < 1.01 and misses.mean() < 0.01
 
 
+def test_resize_enlarges_by_the_cubic_of_pillow():
+    small = (64 + 128 * random(13, 13, 3)).byte()
+    expected = torch.tensor(np.array(Image.fromarray(small.numpy()).resize((40, 40), Image.Resampling.BICUBIC)))
+    image = resize(small.permute(2, 0, 1)[None] / 255, 40, "bicubic")[0]
+    assert (255 * image.permute(1, 2, 0) - expected).abs().max() < 1.2
+
+
 def test_the_matrices_zoom_and_shift_as_a_bicubic_sampler_does():
     images = random(1, 1, 40, 40)
     rows, columns = moving(40, torch.tensor(1.03), torch.tensor([0.02, -0.04]))

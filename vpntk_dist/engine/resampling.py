@@ -30,7 +30,7 @@ def enlarged_in_bytes(images: Tensor, side: int, enlarging: str) -> Tensor:
     if before == side:
         return images
     for shape in ((before, side), (side, side)):
-        images = _in_bytes(F.interpolate(images, shape, mode=enlarging, antialias=enlarging == BICUBIC))
+        images = _in_bytes(_interpolated(images, before, shape, enlarging))
     return images
 
 
@@ -44,9 +44,9 @@ def resizing(before: int, after: int, enlarging: str = BILINEAR) -> Tensor:
 
 
 def _interpolated(images: Tensor, before: int, shape: tuple[int, int], enlarging: str) -> Tensor:
-    mode = enlarging if before < shape[0] else BILINEAR
+    mode = enlarging if before < max(shape) else BILINEAR
     # Only with `antialias` is PyTorch's cubic that of Pillow.
-    return F.interpolate(images, shape, mode=mode, antialias=before > shape[0] or mode == BICUBIC)
+    return F.interpolate(images, shape, mode=mode, antialias=before > min(shape) or mode == BICUBIC)
 
 
 def filled(canvas: Tensor, sides: Tensor, enlarging: str, backend: str = "auto") -> Tensor:
